@@ -1,0 +1,1 @@
+"""Records, file formats and rules: everything that needs no model."""

@@ -1,0 +1,73 @@
+"""Pascal VOC: one XML file for each image, matched to it by the XML file's own name."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from boxaudit_core import geometry
+from boxaudit_core.formats.builder import Builder, declared_size
+from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_text, split_in
+from boxaudit_core.records import Dataset, Label
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def label_files(source: Source) -> list[Path]:
+    """Once one XML file is VOC, so are those beside it: a broken one must be reported, not passed over."""
+    files, folders = source.with_suffix(".xml"), set()
+    for file in files:
+        if file.parent not in folders and re.search(rb"<annotation[\s>]", file.read_bytes()[:2000]):
+            folders.add(file.parent)
+    return [file for file in files if file.parent in folders]
+
+
+def read(source: Source, files: list[Path]) -> Dataset:
+    builder, splits = Builder("voc"), _splits(source.root / "ImageSets" / "Main")
+    finder = ImageFinder(images_below(source.image_root))
+    paths = finder.find_all([(file.stem, file) for file in files])
+    taken = set(paths)
+    for file, path in zip(files, paths, strict=True):
+        label_file = source.relative(file)
+        try:
+            root = ElementTree.parse(file).getroot()
+        except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
+            builder.note("unreadable_labels", f"Not valid XML: {error}.", path and source.image_name(path), label_file)
+            builder.counts["unreadable_label_files"] += 1
+            continue
+        declared_name = root.findtext("filename", "").strip()
+        if path is None and (named := finder.find_all([(declared_name, file)])[0]) not in taken:
+            path = named
+            taken.add(path)
+        builder.add(
+            source.image_name(path) if path else label_file,
+            path,
+            [_label(element, position, label_file) for position, element in enumerate(root.findall("object"))],
+            file=label_file,
+            split=splits.get(file.stem) or split_in(label_file.rpartition("/")[0]),
+            declared_wh=declared_size(root.findtext("size/width"), root.findtext("size/height")),
+        )
+    builder.counts["unlisted_images"] = len(set(finder.images) - taken)
+    return builder.finish()
+
+
+def _splits(folder: Path) -> dict[str, str]:
+    lists = {split: folder / f"{split}.txt" for split in ("trainval", "train", "val", "test")}
+    return {
+        line.strip(): split for split, file in lists.items() if file.is_file() for line in read_text(file).splitlines()
+    }
+
+
+def _label(element: ElementTree.Element, position: int, file: str) -> Label:
+    category, xyxy, fault = element.findtext("name", "").strip(), geometry.NO_BOX, None
+    corners = [element.findtext(f"bndbox/{corner}", "").strip() for corner in _CORNERS]
+    try:
+        x1, y1, x2, y2 = map(float, corners)
+    except ValueError:
+        fault = "malformed_box", f"Wanted numbers for {', '.join(_CORNERS)}, got {corners!r:.80}."
+    else:
+        if category:
+            xyxy = x1, y1, x2, y2
+        else:
+            fault = "unknown_class", "The object has no name."
+    difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
+    return Label(position, category, xyxy, False, difficult, file, f"object {position + 1}", fault)

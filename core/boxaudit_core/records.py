@@ -1,0 +1,176 @@
+"""What the parts pass to each other. Boxes are float pixels, xyxy, in the EXIF-oriented image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, get_args
+
+from boxaudit_core.errors import BoxauditError
+
+Box = tuple[float, float, float, float]
+Size = tuple[int, int]
+LabelId = int | str
+Severity = Literal["error", "warning", "info"]
+ErrorType = Literal["missing", "wrong_class", "misplaced", "spurious"]
+Method = Literal["loss"]
+
+ERROR_TYPES: tuple[ErrorType, ...] = get_args(ErrorType)
+METHODS: tuple[Method, ...] = get_args(Method)
+DEFAULT_METHOD: Method = "loss"
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    id: LabelId
+    category: str
+    xyxy: Box
+    crowd: bool = False
+    difficult: bool = False
+    file: str | None = None
+    place: str | None = None
+    # Rule code and message for a record that its reader could not make a box of.
+    fault: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One image of a dataset with its labels. `path` is None if the image cannot be opened."""
+
+    name: str
+    path: Path | None
+    size_wh: Size | None
+    labels: tuple[Label, ...]
+    split: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A fault that a rule found, with no model."""
+
+    code: str
+    severity: Severity
+    message: str
+    image: str | None = None
+    annotation_id: LabelId | None = None
+    file: str | None = None
+    place: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Dataset:
+    """`findings` are about files and images; `rules.screen` adds those about labels."""
+
+    format: str
+    classes: tuple[str, ...]
+    samples: tuple[Sample, ...]
+    findings: tuple[Finding, ...]
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """The paper's four terms and their sum. A term that a detector lacks is None."""
+
+    total: float
+    rpn_cls: float | None
+    rpn_reg: float | None
+    roi_cls: float | None
+    roi_reg: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Suggestion:
+    """What the label should be. Both fields are None where it should be removed."""
+
+    category: str | None
+    xyxy: Box | None
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """One suspected error. `position` is the label's index among its image's labels."""
+
+    image: str
+    annotation_id: LabelId | None
+    position: int | None
+    type: ErrorType
+    score: float
+    xyxy: Box
+    category: str
+    suggestion: Suggestion
+    loss: Loss
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """One encoded image and the labels to check on it."""
+
+    image: bytes
+    labels: tuple[Label, ...]
+    name: str = ""
+    method: Method = DEFAULT_METHOD
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """The answer to a query. `fold` names the head that judged it."""
+
+    image: str
+    width: int
+    height: int
+    method: Method
+    fold: int
+    proposals: tuple[Proposal, ...]
+    findings: tuple[Finding, ...]
+    unchecked_classes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ClassQuality:
+    """How well a class is detected on images that the head did not train on."""
+
+    name: str
+    labels: int
+    ap50: float
+    checked: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    detector: str
+    classes: tuple[ClassQuality, ...]
+    folds: int
+    images: int
+    seed: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    format: str
+    images: int
+    images_not_checked: int
+    annotations: int
+    unchecked_classes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    dataset: str
+    method: Method
+    summary: Summary
+    model: ModelInfo
+    proposals: tuple[Proposal, ...]
+    findings: tuple[Finding, ...]
+
+
+class Backend(Protocol):
+    """Whatever answers queries: the engine in process, TorchServe, or a service."""
+
+    def model(self) -> ModelInfo: ...
+
+    def ready(self) -> bool: ...
+
+    def inspect_batch(self, queries: Sequence[Query]) -> Sequence[Inspection | BoxauditError]:
+        """One result for each query, in order. A query that fails leaves the others alone."""

@@ -1,0 +1,82 @@
+"""Faults that show with no model, and which labels are fit to be put before one."""
+
+import math
+from collections.abc import Sequence
+
+from boxaudit_core.geometry import rounded
+from boxaudit_core.records import Box, Dataset, Finding, Label, Severity, Size
+
+# An error keeps its label from the model, or leaves its image unchecked.
+SEVERITIES: dict[str, Severity] = {
+    "malformed_box": "error",
+    "pixel_values": "error",
+    "negative_size": "error",
+    "no_area": "error",
+    "outside_image": "error",
+    "duplicate_label": "error",
+    "unknown_class": "error",
+    "unknown_image": "error",
+    "malformed_record": "error",
+    "unreadable_labels": "error",
+    "image_missing": "error",
+    "image_unreadable": "error",
+    "image_refused": "error",
+    "partly_outside": "warning",
+    "duplicate_id": "warning",
+    "size_mismatch": "warning",
+    "split_missing": "warning",
+    "labels_unrotated": "info",
+}
+# Exporters round, and count from 0 or from 1, so a box may overhang by this many pixels unremarked.
+OVERHANG = 1.5
+
+
+def finding(
+    code: str, message: str, image: str | None = None, file: str | None = None, place: str | None = None
+) -> Finding:
+    return Finding(code, SEVERITIES[code], message, image, None, file, place)
+
+
+def label_finding(code: str, message: str, image: str, label: Label) -> Finding:
+    return Finding(code, SEVERITIES[code], message, image, label.id, label.file, label.place)
+
+
+def screen(labels: Sequence[Label], size_wh: Size | None, image: str) -> tuple[list[int], list[Finding]]:
+    """The positions of the labels that a model can use, and what is wrong with any label."""
+    usable, findings = [], []
+    seen: dict[tuple[str, bool, Box], Label] = {}
+    for position, label in enumerate(labels):
+        fault = label.fault or _box_fault(label.xyxy, size_wh)
+        if size_wh and not (fault and SEVERITIES[fault[0]] == "error"):
+            key = label.category, label.crowd, rounded(label.xyxy)
+            if key in seen:
+                fault = "duplicate_label", f"The same class and box as label {seen[key].id}."
+            else:
+                seen[key] = label
+                usable.append(position)
+        if fault:
+            findings.append(label_finding(*fault, image, label))
+    return usable, findings
+
+
+def all_findings(dataset: Dataset) -> list[Finding]:
+    about_labels = (screen(sample.labels, sample.size_wh, sample.name)[1] for sample in dataset.samples)
+    return [*dataset.findings, *(found for findings in about_labels for found in findings)]
+
+
+def _box_fault(xyxy: Box, size_wh: Size | None) -> tuple[str, str] | None:
+    x1, y1, x2, y2 = xyxy
+    if not math.isfinite(x1 + y1 + x2 + y2):
+        return "malformed_box", "The box has a value that is not a finite number."
+    if x2 < x1 or y2 < y1:
+        return "negative_size", f"The box is {x2 - x1:g} wide and {y2 - y1:g} high."
+    if min(x2 - x1, y2 - y1) < (0.01 if size_wh else 1e-9):
+        return "no_area", f"The box is {x2 - x1:g} wide and {y2 - y1:g} high."
+    if size_wh is None:
+        return None
+    w, h = size_wh
+    if min(x2, y2, w - x1, h - y1) < 0.01:
+        return "outside_image", f"The box lies outside the {w} x {h} image."
+    if (overhang := max(-x1, -y1, x2 - w, y2 - h)) > OVERHANG:
+        return "partly_outside", f"The box reaches {overhang:.0f} px past the edge of the {w} x {h} image."
+    return None

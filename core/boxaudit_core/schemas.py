@@ -1,0 +1,266 @@
+"""The JSON form of the records. These schemas serve the API, the handler, the client and the files."""
+
+import base64
+import json
+import math
+from typing import Any, ClassVar
+
+from marshmallow import EXCLUDE, Schema, ValidationError, fields, post_dump, post_load, pre_load, validate
+
+from boxaudit_core import geometry, records
+from boxaudit_core.errors import ImageError, ServiceError
+
+REPORT_VERSION = 1
+MAX_LABELS = 10_000
+MAX_BATCH = 64
+MAX_BODY_BYTES = 128 * 2**20
+MAX_ERRORS_SHOWN = 20
+
+
+class BoxField(fields.Field[records.Box]):
+    """[x, y, w, h] outside, xyxy inside. A null is a value that is not finite, as JavaScript writes it."""
+
+    def __init__(self, **options: Any) -> None:
+        shape = {"type": "array", "items": {"type": ["number", "null"]}, "minItems": 4, "maxItems": 4}
+        super().__init__(data_key="bbox", metadata={"description": "[x, y, w, h] in pixels", **shape}, **options)
+
+    def _serialize(self, value: records.Box | None, *_: Any, **__: Any) -> list[float | None] | None:
+        if value is None:
+            return None
+        return [round(v, 2) if math.isfinite(v) else None for v in geometry.to_xywh(geometry.rounded(value))]
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> records.Box:
+        if not isinstance(value, list | tuple) or len(value) != 4:
+            raise ValidationError("Must be four numbers: [x, y, w, h].")
+        number = fields.Float(allow_nan=True)
+        return geometry.rounded(geometry.from_xywh([math.nan if v is None else number.deserialize(v) for v in value]))
+
+
+class IdField(fields.Field[records.LabelId]):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(metadata={"type": ["integer", "string"]}, **options)
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> records.LabelId:
+        if type(value) not in (int, str):
+            raise ValidationError("Must be a whole number or a string.")
+        return value
+
+
+class ImageField(fields.Field[bytes]):
+    """Base64 in JSON; bytes as they are from a multipart upload."""
+
+    def _serialize(self, value: bytes | None, *_: Any, **__: Any) -> str | None:
+        return None if value is None else base64.b64encode(value).decode()
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> bytes:
+        if isinstance(value, bytes):
+            return value
+        try:
+            encoded = value.partition(",")[2] if value.startswith("data:") else value
+            return base64.b64decode("".join(encoded.split()), validate=True)
+        except (AttributeError, ValueError) as error:
+            raise ValidationError("Must be an image file in base64.") from error
+
+
+class RecordSchema(Schema):
+    """Loads to the frozen dataclass named in `record`. Fields that it does not know are passed over."""
+
+    record: ClassVar[type]
+
+    class Meta:
+        unknown = EXCLUDE
+
+    @post_load
+    def build(self, data: dict[str, Any], **_: Any) -> Any:
+        return self.record(**{key: tuple(v) if isinstance(v, list) else v for key, v in data.items()})
+
+
+def _text(**options: Any) -> fields.String:
+    return fields.String(required=True, **options)
+
+
+def _count(**options: Any) -> fields.Integer:
+    return fields.Integer(required=True, **options)
+
+
+def _number(**options: Any) -> fields.Float:
+    return fields.Float(required=True, **options)
+
+
+def _many(schema: type[Schema], **options: Any) -> fields.List[Any]:
+    return fields.List(fields.Nested(schema), required=True, **options)
+
+
+def _names() -> fields.List[str]:
+    return fields.List(fields.String(), required=True)
+
+
+class AnnotationSchema(RecordSchema):
+    record = records.Label
+    id = IdField(required=True)
+    category = _text()
+    xyxy = BoxField(required=True)
+    crowd = fields.Boolean(data_key="iscrowd")
+    difficult = fields.Boolean()
+
+
+class QuerySchema(RecordSchema):
+    record = records.Query
+    image = ImageField(required=True, metadata={"type": "string", "format": "byte"})
+    labels = _many(AnnotationSchema, data_key="annotations", metadata={"maxItems": MAX_LABELS})
+    name = fields.String(validate=validate.Length(max=1024))
+    method = fields.String(validate=validate.OneOf(records.METHODS))
+
+    @pre_load
+    def refuse_too_many(self, data: Any, **_: Any) -> Any:
+        if isinstance(data, dict) and isinstance(labels := data.get("annotations"), list) and len(labels) > MAX_LABELS:
+            raise ValidationError(f"At most {MAX_LABELS} for one image, got {len(labels)}.", "annotations")
+        return data
+
+
+class FindingSchema(RecordSchema):
+    record = records.Finding
+    code = _text()
+    severity = _text(validate=validate.OneOf(["error", "warning", "info"]))
+    message = _text()
+    image = _text(allow_none=True)
+    annotation_id = IdField(required=True, allow_none=True)
+    file = _text(allow_none=True)
+    place = _text(allow_none=True)
+
+
+class LossSchema(RecordSchema):
+    record = records.Loss
+    total = _number()
+    rpn_cls = _number(allow_none=True)
+    rpn_reg = _number(allow_none=True)
+    roi_cls = _number(allow_none=True)
+    roi_reg = _number(allow_none=True)
+
+
+class SuggestionSchema(RecordSchema):
+    record = records.Suggestion
+    category = _text(allow_none=True)
+    xyxy = BoxField(required=True, allow_none=True)
+
+
+class ProposalSchema(RecordSchema):
+    record = records.Proposal
+    image = _text()
+    annotation_id = IdField(required=True, allow_none=True)
+    position = _count(allow_none=True)
+    type = _text(validate=validate.OneOf(records.ERROR_TYPES))
+    score = _number()
+    xyxy = BoxField(required=True)
+    category = _text()
+    suggestion = fields.Nested(SuggestionSchema, required=True)
+    loss = fields.Nested(LossSchema, required=True)
+    reason = _text()
+
+
+class InspectionSchema(RecordSchema):
+    record = records.Inspection
+    image = _text()
+    width = _count()
+    height = _count()
+    method = _text()
+    fold = _count()
+    proposals = _many(ProposalSchema)
+    findings = _many(FindingSchema)
+    unchecked_classes = _names()
+
+
+class ClassQualitySchema(RecordSchema):
+    record = records.ClassQuality
+    name = _text()
+    labels = _count()
+    ap50 = _number()
+    checked = fields.Boolean(required=True)
+
+
+class ModelInfoSchema(RecordSchema):
+    record = records.ModelInfo
+    detector = _text()
+    classes = _many(ClassQualitySchema)
+    folds = _count()
+    images = _count()
+    seed = _count()
+    warnings = _names()
+
+
+class SummarySchema(RecordSchema):
+    record = records.Summary
+    format = _text()
+    images = _count()
+    images_not_checked = _count()
+    annotations = _count()
+    unchecked_classes = _names()
+
+
+class ReportSchema(RecordSchema):
+    record = records.Report
+    dataset = _text()
+    method = _text()
+    summary = fields.Nested(SummarySchema, required=True)
+    model = fields.Nested(ModelInfoSchema, required=True)
+    proposals = _many(ProposalSchema)
+    findings = _many(FindingSchema)
+
+    @post_dump
+    def add_version(self, data: dict[str, Any], **_: Any) -> dict[str, Any]:
+        return {"format_version": REPORT_VERSION, **data}
+
+
+class ProblemSchema(Schema):
+    """An RFC 9457 problem document. `errors` maps each bad field to what is wrong with it."""
+
+    type = _text()
+    title = _text()
+    status = _count()
+    detail = _text()
+    errors = fields.Dict(fields.String(), fields.String())
+
+
+class BatchSchema(Schema):
+    """Items are validated one by one, so that a bad one fails alone."""
+
+    items = fields.List(fields.Raw(allow_none=True), required=True, validate=validate.Length(1, MAX_BATCH))
+
+
+def problem(status: int, title: str, detail: str) -> dict[str, Any]:
+    return {"type": "about:blank", "title": title, "status": status, "detail": detail}
+
+
+def problem_with_fields(error: ValidationError | ImageError) -> dict[str, Any]:
+    errors = {"image": str(error)} if isinstance(error, ImageError) else _field_errors(error)
+    errors = dict(list(errors.items())[:MAX_ERRORS_SHOWN])
+    detail = " ".join(f"{field}: {message}" for field, message in errors.items())
+    return {**problem(422, "Unprocessable Content", detail), "errors": errors}
+
+
+def inspection_or_error(reply: Any) -> records.Inspection | ImageError | ServiceError:
+    """What a reply to one query stands for: a problem document is an error."""
+    if "proposals" in reply:
+        return InspectionSchema().load(reply)
+    if list(reply.get("errors", {})) == ["image"]:
+        return ImageError(reply["errors"]["image"])
+    return ServiceError(str(reply.get("detail", reply)), reply.get("status"))
+
+
+def parse_json(text: str | bytes, field: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValidationError(f"Not valid JSON: {error}.", field) from error
+
+
+def _field_errors(error: ValidationError) -> dict[str, str]:
+    """Marshmallow's nested messages by path, such as annotations[2].bbox."""
+
+    def flat(messages: Any, path: str) -> dict[str, str]:
+        if not isinstance(messages, dict):
+            return {path.lstrip(".") or "body": " ".join(messages)}
+        steps = {key: f"[{key}]" if isinstance(key, int) else "" if key == "_schema" else f".{key}" for key in messages}
+        return {at: text for key, step in steps.items() for at, text in flat(messages[key], path + step).items()}
+
+    return flat(error.normalized_messages(), "")

@@ -1,0 +1,30 @@
+"""Writing files whole or not at all, and reading the JSON files that boxaudit wrote."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from boxaudit_core.errors import BoxauditError
+
+
+def write_atomically(file: Path, data: bytes) -> None:
+    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_versioned(file: Path, newest: int, error: type[BoxauditError]) -> dict[str, Any]:
+    try:
+        document = json.loads(file.read_bytes())
+    except (OSError, ValueError) as cause:
+        raise error(f"{file} cannot be read: {cause}.") from cause
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if not isinstance(version, int):
+        raise error(f"{file} was not written by boxaudit: it has no format_version.")
+    if version > newest:
+        raise error(f"{file} has format version {version}; this boxaudit reads up to {newest}. Upgrade it.")
+    return document
