@@ -17,9 +17,11 @@ def test_iou_agrees_with_torchvision(a, b):
     assert geometry.iou(a, b) == pytest.approx(ops.box_iou(torch.from_numpy(a), torch.from_numpy(b)).numpy())
 
 
-@given(boxes, st.integers(0, 99))
-def test_nms_agrees_with_torchvision(xyxy, seed):
-    priority = np.random.default_rng(seed).random(len(xyxy))
+@given(st.integers(0, 300), st.integers(0, 99))
+def test_nms_agrees_with_torchvision(count, seed):
+    rng = np.random.default_rng(seed)
+    corners, priority = rng.uniform(0, 100, (count, 2)), rng.random(count)
+    xyxy = np.hstack([corners, corners + rng.uniform(10, 60, (count, 2))])
     expected = ops.nms(torch.from_numpy(xyxy), torch.from_numpy(priority), 0.437)
     assert geometry.nms(xyxy, priority, 0.437).tolist() == expected.tolist()
 

@@ -77,6 +77,11 @@ def area(xyxy: Array) -> Array:
     return (xyxy[..., 2] - xyxy[..., 0]) * (xyxy[..., 3] - xyxy[..., 1])
 
 
+def around(a: Array, b: Array) -> Array:
+    """The smallest box that holds both."""
+    return np.concatenate([np.minimum(a[..., :2], b[..., :2]), np.maximum(a[..., 2:], b[..., 2:])], axis=-1)
+
+
 def _shared(a: Array, b: Array) -> Array:
     w = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
     h = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
@@ -118,8 +123,14 @@ def match_once(overlap: Array, threshold: float) -> Array:
 
 def nms(xyxy: Array, priority: Array, threshold: float) -> Array:
     """Indices of the boxes that survive non-maximum suppression, highest priority first."""
-    left, kept = np.argsort(-priority, kind="stable"), []
+    left, kept = np.argsort(-priority, kind="stable"), list[int]()
+    # A block at a time: one matrix is quicker than a step for each box, but all pairs would be too many.
     while len(left):
-        kept.append(left[0])
-        left = left[1:][paired_iou(xyxy[left[0]], xyxy[left[1:]]) <= threshold]
+        block, left = left[:64], left[64:]
+        clashes, alive = np.triu(iou(xyxy[block], xyxy[block]) > threshold, 1), np.ones(len(block), dtype=bool)
+        for row in np.flatnonzero(clashes.any(1)):
+            if alive[row]:
+                alive &= ~clashes[row]
+        kept += block[alive].tolist()
+        left = left[~(iou(xyxy[block[alive]], xyxy[left]) > threshold).any(0)]
     return np.array(kept, dtype=np.int64)

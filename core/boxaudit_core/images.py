@@ -41,7 +41,7 @@ def read_bytes(path: Path) -> bytes:
 def read_header(source: Path | bytes) -> Header:
     with _opened(source) as image:
         # The base method: for a PNG, Pillow's own would decode every pixel to look for a late chunk.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         header = Header(image.size, orientation if orientation in range(1, 9) else 1)
         # Pillow reports the size of a TIFF already turned.
         return Header(header.size_wh, header.orientation) if image.format == "TIFF" else header

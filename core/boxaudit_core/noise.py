@@ -32,7 +32,7 @@ _TRIES = 64
 class Population:
     """What a dataset's labels are like: every box as shares of its image, with its class.
 
-    `lookalikes[a, b]` is how readily class a is taken for class b.
+    `lookalikes[a, b]` is how readily class a is taken for class b; at 0, it never is.
     """
 
     shares_xyxy: Array
@@ -75,7 +75,7 @@ def plant(
         elif recipe == "spawn":
             wrong = _spawned(xyxy, size_wh, population, rng)
         elif index in partners:
-            wrong = _around(box, xyxy[partners[index]]), category
+            wrong = geometry.around(box, xyxy[partners[index]]), category
         if wrong is None or recipe in ("spawn", "double"):
             rows.append((box, category, index, ""))
         if wrong is not None:
@@ -93,8 +93,8 @@ def plant(
 def _flipped(
     box: Array, category: int, recipe: str, population: Population, rng: np.random.Generator
 ) -> tuple[Array, int] | None:
-    count = len(population.lookalikes)
-    weights = (np.arange(count) != category) * (population.lookalikes[category] if recipe == "lookalike" else 1.0)
+    count, likeness = len(population.lookalikes), population.lookalikes[category]
+    weights = (np.arange(count) != category) * (likeness if recipe == "lookalike" else likeness > 0)
     return (box, int(rng.choice(count, p=weights / weights.sum()))) if weights.any() else None
 
 
@@ -125,15 +125,11 @@ def _spawned(xyxy: Array, size_wh: Size, population: Population, rng: np.random.
     return (tries[free[0]], int(population.classes[drawn[free[0]]])) if len(free) else None
 
 
-def _around(a: Array, b: Array) -> Array:
-    return np.concatenate([np.minimum(a[..., :2], b[..., :2]), np.maximum(a[..., 2:], b[..., 2:])], axis=-1)
-
-
 def _merge_partners(xyxy: Array, classes: Array, plan: list[str]) -> dict[int, int]:
     """For labels that are to be merged, an untouched neighbour of the same class and a like size."""
     partners, free = {}, np.array([recipe == "" for recipe in plan])
     for index in (index for index, recipe in enumerate(plan) if recipe == "merge"):
-        both = geometry.area(_around(xyxy[index], xyxy))
+        both = geometry.area(geometry.around(xyxy[index], xyxy))
         own, other = geometry.area(xyxy[index]) / both, geometry.area(xyxy) / both
         fits = free & (classes == classes[index]) & (np.minimum(own, other) >= 0.2) & (np.maximum(own, other) <= 0.7)
         if fits.any():

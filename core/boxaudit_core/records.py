@@ -1,5 +1,6 @@
 """What the parts pass to each other. Boxes are float pixels, xyxy, in the EXIF-oriented image."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,11 @@ Size = tuple[int, int]
 LabelId = int | str
 Severity = Literal["error", "warning", "info"]
 ErrorType = Literal["missing", "wrong_class", "misplaced", "spurious"]
-Method = Literal["loss"]
+Method = Literal["calibrated", "loss"]
 
 ERROR_TYPES: tuple[ErrorType, ...] = get_args(ErrorType)
 METHODS: tuple[Method, ...] = get_args(Method)
-DEFAULT_METHOD: Method = "loss"
+DEFAULT_METHOD: Method = "calibrated"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,10 +81,14 @@ class Loss:
 
 @dataclass(frozen=True, slots=True)
 class Suggestion:
-    """What the label should be. Both fields are None where it should be removed."""
+    """What the label should be: None and None where it should go.
+
+    A box drawn around several objects has theirs in `parts`, and the first of them in `xyxy`.
+    """
 
     category: str | None
     xyxy: Box | None
+    parts: tuple[Box, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +130,18 @@ class Inspection:
     findings: tuple[Finding, ...]
     unchecked_classes: tuple[str, ...]
 
+    @property
+    def score(self) -> float:
+        """The probability that the image has an error; for other methods, its highest score."""
+        scores = [proposal.score for proposal in self.proposals]
+        return round(1 - math.prod(1 - s for s in scores), 6) if self.method == "calibrated" else max(scores, default=0)
+
+
+@dataclass(frozen=True, slots=True)
+class ImageScore:
+    image: str
+    score: float
+
 
 @dataclass(frozen=True, slots=True)
 class ClassQuality:
@@ -163,6 +180,17 @@ class Report:
     model: ModelInfo
     proposals: tuple[Proposal, ...]
     findings: tuple[Finding, ...]
+    images: tuple[ImageScore, ...]
+
+    def queue(self, type: ErrorType) -> tuple[Proposal, ...]:
+        return tuple(proposal for proposal in self.proposals if proposal.type == type)
+
+    @property
+    def estimated_errors(self) -> dict[ErrorType, float] | None:
+        """The model's estimate of the errors that it can see: for each type, the sum of the probabilities."""
+        if self.method != "calibrated":
+            return None
+        return {type: round(sum(proposal.score for proposal in self.queue(type)), 1) for type in ERROR_TYPES}
 
 
 class Backend(Protocol):

@@ -24,7 +24,7 @@ class BoxField(fields.Field[records.Box]):
         shape = {"type": "array", "items": {"type": ["number", "null"]}, "minItems": 4, "maxItems": 4}
         super().__init__(data_key="bbox", metadata={"description": "[x, y, w, h] in pixels", **shape}, **options)
 
-    def _serialize(self, value: records.Box | None, *_: Any, **__: Any) -> list[float | None] | None:
+    def _serialize(self, value: records.Box | None, *_: Any, **__: Any) -> Any:
         if value is None:
             return None
         return [round(v, 2) if math.isfinite(v) else None for v in geometry.to_xywh(geometry.rounded(value))]
@@ -142,6 +142,7 @@ class SuggestionSchema(RecordSchema):
     record = records.Suggestion
     category = _text(allow_none=True)
     xyxy = BoxField(required=True, allow_none=True)
+    parts = fields.List(BoxField(), required=True)
 
 
 class ProposalSchema(RecordSchema):
@@ -165,9 +166,16 @@ class InspectionSchema(RecordSchema):
     height = _count()
     method = _text()
     fold = _count()
+    score = fields.Float(dump_only=True)
     proposals = _many(ProposalSchema)
     findings = _many(FindingSchema)
     unchecked_classes = _names()
+
+
+class ImageScoreSchema(RecordSchema):
+    record = records.ImageScore
+    image = _text()
+    score = _number()
 
 
 class ClassQualitySchema(RecordSchema):
@@ -202,7 +210,9 @@ class ReportSchema(RecordSchema):
     dataset = _text()
     method = _text()
     summary = fields.Nested(SummarySchema, required=True)
+    estimated_errors = fields.Dict(fields.String(), fields.Float(), dump_only=True, allow_none=True)
     model = fields.Nested(ModelInfoSchema, required=True)
+    images = _many(ImageScoreSchema)
     proposals = _many(ProposalSchema)
     findings = _many(FindingSchema)
 
@@ -232,7 +242,7 @@ def problem(status: int, title: str, detail: str) -> dict[str, Any]:
 
 
 def problem_with_fields(error: ValidationError | ImageError) -> dict[str, Any]:
-    errors = {"image": str(error)} if isinstance(error, ImageError) else _field_errors(error)
+    errors = {"image": str(error)} if isinstance(error, ImageError) else field_errors(error)
     errors = dict(list(errors.items())[:MAX_ERRORS_SHOWN])
     detail = " ".join(f"{field}: {message}" for field, message in errors.items())
     return {**problem(422, "Unprocessable Content", detail), "errors": errors}
@@ -254,7 +264,7 @@ def parse_json(text: str | bytes, field: str) -> Any:
         raise ValidationError(f"Not valid JSON: {error}.", field) from error
 
 
-def _field_errors(error: ValidationError) -> dict[str, str]:
+def field_errors(error: ValidationError) -> dict[str, str]:
     """Marshmallow's nested messages by path, such as annotations[2].bbox."""
 
     def flat(messages: Any, path: str) -> dict[str, str]:

@@ -29,9 +29,7 @@ def read_dataset(
     if format is not None and format not in READERS:
         raise DatasetError(f"Unknown format {format!r}; choose from {', '.join(READERS)}.")
     source = Source(
-        Path(path).absolute(),
-        Path(images).absolute() if images else None,
-        read_names(Path(names)) if names else None,
+        Path(path).absolute(), Path(images).absolute() if images else None, read_names(Path(names)) if names else None
     )
     tried = [format] if format else list(READERS)
     found = {name: files for name in tried if (files := READERS[name][0](source))}

@@ -29,7 +29,7 @@ def label_files(source: Source) -> list[Path]:
 
 
 def read(source: Source, files: list[Path]) -> Dataset:
-    builder, classes = Builder("coco"), []
+    builder, classes = Builder("coco"), list[str]()
     entries: list[tuple[Path, Record, list[Label]]] = []
     for file in files:
         document, name = _load(file), source.relative(file)
@@ -116,10 +116,7 @@ def _label(record: Record, position: int, categories: dict[str, str], file: str,
     if not category:
         xyxy, fault = None, ("unknown_class", f"No category has the id {record.get('category_id')}.")
     elif xyxy is None:
-        fault = (
-            "malformed_box",
-            f"Wanted a bbox of four numbers or a polygon, got {record.get('bbox')!r:.60}.",
-        )
+        fault = ("malformed_box", f"Wanted a bbox of four numbers or a polygon, got {record.get('bbox')!r:.60}.")
     crowd, ignored = (record.get(flag) in (1, "1", "true") for flag in ("iscrowd", "ignore"))
     return Label(id, category, xyxy or geometry.NO_BOX, crowd, ignored, file, place, fault)
 

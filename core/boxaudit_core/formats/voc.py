@@ -31,7 +31,9 @@ def read(source: Source, files: list[Path]) -> Dataset:
         try:
             root = ElementTree.parse(file).getroot()
         except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
-            builder.note("unreadable_labels", f"Not valid XML: {error}.", path and source.image_name(path), label_file)
+            builder.note(
+                "unreadable_labels", f"Not valid XML: {error}.", source.image_name(path) if path else None, label_file
+            )
             builder.counts["unreadable_label_files"] += 1
             continue
         declared_name = root.findtext("filename", "").strip()

@@ -1,0 +1,1 @@
+"""Detectors, the methods that rank labels on their evidence, and fitting."""

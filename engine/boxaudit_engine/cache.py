@@ -1,0 +1,52 @@
+"""Arrays on disk by key, within a size limit. The least recently used go first."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from boxaudit_core.geometry import Array
+from boxaudit_core.storage import write_atomically
+
+MAX_BYTES = 8 * 2**30
+
+
+class DiskCache:
+    def __init__(self, folder: Path | None = None, max_bytes: int = MAX_BYTES) -> None:
+        user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self._folder = folder or Path(os.environ.get("BOXAUDIT_CACHE") or user_caches / "boxaudit") / "features"
+        # Features give away what is in an image, so they are as private as the user can make them.
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._max_bytes, self._room, self._lock = max_bytes, 0, threading.Lock()
+
+    def get(self, key: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        file = self._folder / f"{key}.safetensors"
+        with suppress(FileNotFoundError, SafetensorError):
+            os.utime(file)
+            return load(file.read_bytes())
+        arrays = compute()
+        data = save(arrays)
+        with self._lock:
+            if self._room < len(data):
+                self._make_room()
+            self._room -= len(data)
+        write_atomically(file, data)
+        return arrays
+
+    def _make_room(self) -> None:
+        """Free a tenth of the cache, so that the folder is seldom listed."""
+        entries = []
+        for file in self._folder.glob("*.safetensors"):
+            with suppress(FileNotFoundError):
+                entries.append((file.stat(), file))
+        used = sum(stat.st_size for stat, _ in entries)
+        for stat, file in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
+            if used <= 0.9 * self._max_bytes:
+                break
+            file.unlink(missing_ok=True)
+            used -= stat.st_size
+        self._room = self._max_bytes // 10

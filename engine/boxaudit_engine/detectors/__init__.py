@@ -1,0 +1,1 @@
+"""Detectors turn an image into a `View`. Only this package imports torch."""

@@ -1,0 +1,1 @@
+"""The default detector: small two-stage heads, fitted on frozen pretrained features."""

@@ -1,0 +1,108 @@
+"""What a detector tells the methods, all in numpy and in the image's pixels.
+
+Shapes: N boxes, C classes. Probabilities are (N, C + 1), with background last.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Protocol, Self
+
+import numpy as np
+
+from boxaudit_core.geometry import Array
+from boxaudit_core.records import Size
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Arrays that share their first axis."""
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def __getitem__(self, index: Array | slice) -> Self:
+        return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
+
+    def __add__(self, other: Self) -> Self:
+        return self.joined([self, other])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Targets(Rows):
+    """Labels as a detector takes them."""
+
+    xyxy: Array
+    classes: Array
+
+
+@dataclass(frozen=True)
+class Readings(Rows):
+    """What the second stage makes of some boxes, with no label in sight."""
+
+    xyxy: Array
+    probabilities: Array
+    refined: Array
+    # The IoU that the box is expected to have with its object.
+    fit: Array
+    # The expected error of each refined edge, as a share of the box's width or height.
+    spread: Array
+    # What is in the box, as a unit vector.
+    appearance: Array
+
+    @property
+    def classes(self) -> Array:
+        return self.probabilities[:, :-1].argmax(1)
+
+    @property
+    def foreground(self) -> Array:
+        return 1 - self.probabilities[:, -1]
+
+    @property
+    def confidence(self) -> Array:
+        return self.probabilities[:, :-1].max(1) * self.fit
+
+
+@dataclass(frozen=True)
+class FirstStage(Rows):
+    xyxy: Array
+    objectness: Array
+    cls_loss: Array
+    reg_loss: Array
+
+
+@dataclass(frozen=True)
+class SecondStage(Rows):
+    """`xyxy` is the final box, and `match` the target that it was scored against, or -1."""
+
+    xyxy: Array
+    probabilities: Array
+    match: Array
+    cls_loss: Array
+    reg_loss: Array
+
+
+class View(Protocol):
+    """One image as a detector sees it. Making a view is slow and needs no labels; asking it is fast."""
+
+    @property
+    def size_wh(self) -> Size: ...
+
+    @property
+    def detections(self) -> Readings: ...
+
+    def read(self, xyxy: Array) -> Readings: ...
+
+    def objectness(self, xyxy: Array) -> Array:
+        """The first stage's strongest vote for each box: a proposal's objectness times its IoU squared."""
+
+    def first_stage(self, targets: Targets, min_objectness: float) -> FirstStage:
+        """The proposals of at least that objectness, each with its training loss."""
+
+    def first_stage_of(self, targets: Targets) -> FirstStage:
+        """Each target as a proposal, with the loss of its best positive anchor."""
+
+    def second_stage(self, xyxy: Array, targets: Targets) -> SecondStage: ...

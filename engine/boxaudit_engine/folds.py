@@ -1,0 +1,72 @@
+"""Which head may judge which image. The head of fold k trains on every fold but k."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from boxaudit_core.errors import DatasetError
+from boxaudit_core.geometry import Array
+from boxaudit_core.groups import Fingerprint, Index, fingerprint
+
+FOLDS = 3
+# A group larger than this share of the images would leave its head too little to learn from.
+MAX_GROUP_SHARE = 0.5
+
+
+class Folds:
+    def __init__(self, prints: Sequence[Fingerprint], of_image: Array, pattern: str | None) -> None:
+        self.prints, self.of_image, self.pattern = prints, of_image, pattern
+        self._by_digest = {known.digest: int(fold) for known, fold in zip(prints, of_image, strict=True)}
+
+    @cached_property
+    def _index(self) -> Index:
+        return Index(self.prints, self.pattern)
+
+    def judge_of(self, name: str, image: bytes, digest: str) -> int:
+        """The fold of this image or of its near-duplicate; for a new image, one chosen by its hash."""
+        if digest in self._by_digest:
+            return self._by_digest[digest]
+        closest = self._index.closest(fingerprint(name, image))
+        return int(digest, 16) % FOLDS if closest is None else int(self.of_image[closest])
+
+
+def assign(
+    prints: Sequence[Fingerprint], class_counts: Array, pattern: str | None, seed: int
+) -> tuple[Folds, list[str]]:
+    """Folds that keep near-duplicates together and spread each class evenly, and warnings about them.
+
+    `class_counts` is (images, classes).
+    """
+    groups, warnings = Index(prints, pattern).groups(), []
+    if (largest := np.bincount(groups).max()) > MAX_GROUP_SHARE * len(prints):
+        groups = _cut_largest(groups, prints, pattern)
+        warnings.append(
+            f"{largest} of {len(prints)} images show one scene, so it was cut into {FOLDS} stretches by file name. "
+            "Heads have seen images much like those they judge, and may pass errors that repeat across them."
+        )
+    if np.bincount(groups).max() > (1 - 1 / FOLDS) * len(prints) or len(np.unique(groups)) < FOLDS:
+        raise DatasetError(
+            "Nearly all images are copies of each other, or fall in one --group-by group, so no head could judge "
+            "images that it has not seen. Use --model with a model fitted on other images of these classes."
+        )
+    counts = np.zeros((len(prints), class_counts.shape[1] + 1))
+    np.add.at(counts, groups, np.column_stack([class_counts, np.ones(len(prints))]))
+    shares = counts / np.maximum(counts.sum(0), 1)
+    order = np.random.default_rng(seed).permutation(np.unique(groups))
+    filled, fold_of_group = np.zeros((FOLDS, shares.shape[1])), np.zeros(len(prints), dtype=np.int64)
+    for group in order[np.argsort(-shares[order].max(1), kind="stable")]:
+        fold_of_group[group] = fold = (filled @ shares[group]).argmin()
+        filled[fold] += shares[group]
+    return Folds(prints, fold_of_group[groups], pattern), warnings
+
+
+def _cut_largest(groups: Array, prints: Sequence[Fingerprint], pattern: str | None) -> Array:
+    """One long video, or a fixed camera: runs of neighbouring frames are the best that can be kept apart."""
+    copies, cut = Index(prints, pattern, copies_only=True).groups(), groups.copy()
+    members = np.flatnonzero(groups == np.bincount(groups).argmax()).tolist()
+    members.sort(key=lambda index: re.sub(r"\d+", lambda digits: digits[0].zfill(20), prints[index].name))
+    for stretch in np.array_split(np.array(members), FOLDS):
+        cut[stretch] = stretch[:1]
+    return cut[copies]

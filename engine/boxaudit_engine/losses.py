@@ -1,0 +1,52 @@
+"""The instance-wise loss of Schubert et al., "Identifying Label Errors in Object Detection Datasets
+by Loss Inspection", section 3.3: each box is scored by the loss that training would give it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from boxaudit_core.geometry import Array, iou, nms
+from boxaudit_engine.evidence import FirstStage, Rows, Targets, View
+
+MIN_OBJECTNESS = 0.25
+NMS_IOU = 0.5
+
+
+@dataclass(frozen=True)
+class BoxLosses(Rows):
+    xyxy: Array
+    probabilities: Array
+    # The target that the box was injected as, or else matched to, or -1.
+    target: Array
+    # Columns: rpn_cls, rpn_reg, roi_cls, roi_reg.
+    terms: Array
+
+    @property
+    def total(self) -> Array:
+        return self.terms.sum(1)
+
+
+def inspect_losses(view: View, targets: Targets) -> BoxLosses:
+    """The proposals and the injected labels that survive suppression by loss, highest loss first."""
+    proposals = view.first_stage(targets, MIN_OBJECTNESS)
+    proposals = proposals[nms(proposals.xyxy, proposals.cls_loss + proposals.reg_loss, NMS_IOU)]
+    boxes = _second_stage(view, targets, proposals) + label_losses(view, targets)
+    return boxes[nms(boxes.xyxy, boxes.total, NMS_IOU)]
+
+
+def label_losses(view: View, targets: Targets) -> BoxLosses:
+    """Each label, injected as a proposal."""
+    return replace(_second_stage(view, targets, view.first_stage_of(targets)), target=np.arange(len(targets)))
+
+
+def detection_losses(view: View, targets: Targets, xyxy: Array) -> BoxLosses:
+    """Each detection, with the first-stage terms of the proposal that most likely led to it."""
+    proposals = view.first_stage(targets, 0)
+    source = (iou(xyxy, proposals.xyxy) ** 2 * proposals.objectness).argmax(1)
+    return _second_stage(view, targets, replace(proposals[source], xyxy=xyxy))
+
+
+def _second_stage(view: View, targets: Targets, first: FirstStage) -> BoxLosses:
+    second = view.second_stage(first.xyxy, targets)
+    terms = np.stack([first.cls_loss, first.reg_loss, second.cls_loss, second.reg_loss], axis=1)
+    return BoxLosses(second.xyxy, second.probabilities, second.match, terms)

@@ -1,0 +1,36 @@
+"""The files of a model folder: JSON and safetensors, and nothing that can run. This needs no torch."""
+
+from pathlib import Path
+from typing import Any
+
+from marshmallow import ValidationError
+
+from boxaudit_core.errors import ModelError
+from boxaudit_core.records import ModelInfo
+from boxaudit_core.schemas import ModelInfoSchema
+from boxaudit_core.storage import read_versioned
+
+FORMAT_VERSION = 1
+DESCRIPTION, WEIGHTS, SCORER = "model.json", "detector.safetensors", "scorer.json"
+IMAGES, THUMBNAILS = "images.json", "thumbnails.safetensors"
+FILES = (DESCRIPTION, WEIGHTS, SCORER, IMAGES, THUMBNAILS)
+
+
+def read_description(folder: Path) -> tuple[ModelInfo, dict[str, Any]]:
+    if not (folder / DESCRIPTION).is_file():
+        raise ModelError(f"{folder} is not a model folder: it has no {DESCRIPTION}. `boxaudit fit` makes one.")
+    description = read_versioned(folder / DESCRIPTION, FORMAT_VERSION, ModelError)
+    try:
+        return ModelInfoSchema().load(description), description
+    except ValidationError as error:
+        raise ModelError(f"The model in {folder} is damaged: {error}") from error
+
+
+def require_free(folder: Path) -> None:
+    """A model may replace another model, but nothing else."""
+    if folder.is_file():
+        raise ModelError(f"{folder} is a file; a model needs a folder.")
+    if folder.exists() and (others := {f.name for f in folder.iterdir()} - {*FILES, ".DS_Store"}):
+        raise ModelError(
+            f"{folder} holds files that are no part of a model, such as {min(others)}. Choose another folder."
+        )

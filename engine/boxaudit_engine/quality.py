@@ -1,0 +1,32 @@
+"""How well each class is detected out of fold, measured against the given labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxaudit_core.geometry import iou, match_once
+from boxaudit_core.records import ClassQuality
+from boxaudit_engine.evidence import Readings, Targets
+
+# Below either of these, doubts about a class say more about the detector than about its labels.
+MIN_LABELS, MIN_AP = 6, 0.1
+
+
+def class_quality(
+    images: Sequence[tuple[Readings, Targets]], classes: Sequence[str], min_iou: float = 0.5
+) -> tuple[ClassQuality, ...]:
+    hit = np.concatenate(
+        [
+            match_once(iou(found.xyxy, given.xyxy) * (found.classes[:, None] == given.classes), min_iou) >= 0
+            for found, given in images
+        ]
+    )
+    order = np.argsort(-np.concatenate([found.confidence for found, _ in images]), kind="stable")
+    hit, predicted = hit[order], np.concatenate([found.classes for found, _ in images])[order]
+    labels = np.bincount(np.concatenate([given.classes for _, given in images]), minlength=len(classes)).tolist()
+    quality = []
+    for index, name in enumerate(classes):
+        hits = hit[predicted == index]
+        ap = float((hits.cumsum() / np.arange(1, len(hits) + 1))[hits].sum() / max(labels[index], 1))
+        quality.append(ClassQuality(name, labels[index], round(ap, 3), labels[index] >= MIN_LABELS and ap >= MIN_AP))
+    return tuple(quality)

@@ -1,0 +1,102 @@
+"""Scores one image: the probability that each label is wrong, and that each unclaimed object lacks one."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import lightgbm
+import numpy as np
+
+from boxaudit_core.geometry import Array, iou
+from boxaudit_core.records import ErrorType
+from boxaudit_engine.evidence import Targets, View
+from boxaudit_engine.losses import detection_losses, label_losses
+from boxaudit_engine.scorer.calibration import Forest
+from boxaudit_engine.scorer.clues import ClassFacts, Clues, gather
+from boxaudit_engine.scorer.rehearsal import FAULTS, matrix
+from boxaudit_engine.suspects import Suspect
+
+# Less likely errors than this are left out of replies and reports.
+MIN_SCORE = 0.001
+_WRONG_CLASS, _MISPLACED, _LOOSE, _MERGED, _SPURIOUS, _DOUBLED = range(1, len(FAULTS))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    facts: ClassFacts
+    labels: Forest
+    unclaimed: Forest
+
+    def suspects(self, view: View, targets: Targets, fold: int) -> list[Suspect]:
+        (clues,), found = gather(view, [targets], self.facts), view.detections
+        faults = self.labels.probabilities(matrix(clues.labels, self.labels.columns), fold)
+        missing = self.unclaimed.probabilities(matrix(clues.unclaimed, self.unclaimed.columns), fold)[:, 1]
+        _blame_one_twin(faults, clues.twin)
+        terms = label_losses(view, targets).terms
+        suspects = [
+            _about_label(row, faults[row], terms[row], targets, clues, view)
+            for row in np.flatnonzero(1 - faults[:, 0] >= MIN_SCORE).tolist()
+        ]
+        spare = found[clues.detections]
+        for suspect in suspects:
+            # An object that a label's fix would cover is that label's error, not a second one.
+            if suspect.type == "misplaced":
+                missing *= 1 - suspect.score * (iou(spare.xyxy, suspect.boxes) >= 0.5).any(1)
+        spare, missing = spare[missing >= MIN_SCORE], missing[missing >= MIN_SCORE]
+        terms = detection_losses(view, targets, spare.xyxy).terms
+        return suspects + [
+            Suspect(
+                None,
+                "missing",
+                float(missing[i]),
+                spare.xyxy[[i]],
+                int(spare.classes[i]),
+                spare.probabilities[i],
+                terms[i],
+            )
+            for i in range(len(spare))
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        def plain(forest: Forest) -> dict[str, Any]:
+            trees = [fold.model_to_string().partition("\nparameters:")[0] for fold in forest.trees]
+            return {"columns": forest.columns, "odds": forest.odds.tolist(), "trees": trees}
+
+        facts = {name: values.tolist() for name, values in asdict(self.facts).items()}
+        return {"classes": facts, "labels": plain(self.labels), "unclaimed": plain(self.unclaimed)}
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Scorer":
+        def forest(plain: dict[str, Any]) -> Forest:
+            trees = [lightgbm.Booster(model_str=text) for text in plain["trees"]]
+            return Forest(trees, plain["columns"], np.array(plain["odds"]))
+
+        facts = ClassFacts(**{name: np.array(values) for name, values in document["classes"].items()})
+        return cls(facts, forest(document["labels"]), forest(document["unclaimed"]))
+
+
+def _blame_one_twin(faults: Array, twin: Array) -> None:
+    """Two boxes on one object are one error, and removing both would make another."""
+    for row in np.flatnonzero(twin >= 0):
+        other = twin[row]
+        if twin[other] == row and (faults[row, _DOUBLED], row) < (faults[other, _DOUBLED], other):
+            faults[row, 0] += faults[row, _DOUBLED]
+            faults[row, _DOUBLED] = 0
+
+
+def _about_label(row: int, faults: Array, terms: Array, targets: Targets, clues: Clues, view: View) -> Suspect:
+    settled, own = clues.settled, targets.classes[row]
+    chances: dict[ErrorType, float] = {
+        "wrong_class": faults[_WRONG_CLASS] * (settled.probabilities.shape[1] > 2),
+        "misplaced": faults[_MISPLACED] + faults[_LOOSE] + faults[_MERGED],
+        "spurious": faults[_SPURIOUS] + faults[_DOUBLED],
+    }
+    kind, boxes, seen, twin = max(chances, key=chances.__getitem__), settled.refined[[row]], own, None
+    p = clues.given.probabilities[row] if kind == "spurious" else settled.probabilities[row]
+    if kind == "wrong_class":
+        both = (settled.probabilities[row] + clues.given.probabilities[row])[:-1]
+        seen = np.where(np.arange(len(both)) == own, -1, both).argmax()
+    elif kind == "misplaced" and faults[_MERGED] > faults[_MISPLACED] + faults[_LOOSE] and clues.pair[row, 0] >= 0:
+        boxes = view.detections.xyxy[clues.pair[row]]
+    elif kind == "spurious" and faults[_DOUBLED] > faults[_SPURIOUS] and clues.twin[row] >= 0:
+        twin = int(clues.twin[row])
+    return Suspect(row, kind, float(1 - faults[0]), boxes, int(seen), p, terms, twin)
