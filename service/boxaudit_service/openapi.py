@@ -1,0 +1,64 @@
+"""The OpenAPI document, generated from the schemas that the routes use."""
+
+from importlib.metadata import version
+from typing import Any
+
+from apispec import APISpec
+from apispec.ext.marshmallow import MarshmallowPlugin
+
+from boxaudit_core import schemas
+from boxaudit_core.records import METHODS
+
+_PROBLEMS = {
+    413: "The body is over the limit.",
+    415: "The body is of the wrong content type.",
+    422: "A field is wrong; `errors` names it.",
+    503: "The model cannot answer now.",
+}
+
+
+def document() -> dict[str, Any]:
+    spec = APISpec("boxaudit", version("boxaudit"), "3.1.0", plugins=[MarshmallowPlugin()])
+    for schema in (schemas.QuerySchema, schemas.InspectionSchema, schemas.ProblemSchema):
+        spec.components.schema(schema.__name__.removesuffix("Schema"), schema=schema)
+
+    form = _object(
+        ["image", "annotations"],
+        image={"type": "string", "format": "binary"},
+        annotations={"type": "string", "description": "The list of annotations, as JSON."},
+        name={"type": "string"},
+        method={"type": "string", "enum": list(METHODS)},
+    )
+    batch = _object(["items"], items={"type": "array", "items": "Query", "minItems": 1, "maxItems": schemas.MAX_BATCH})
+    results = _object(["results"], results={"type": "array", "items": {"oneOf": ["Inspection", "Problem"]}})
+    inspect = _operation("Rank the likely label errors of one image.", "Inspection", *_PROBLEMS)
+    inspect["requestBody"] = _body({"application/json": "Query", "multipart/form-data": form})
+    inspect_batch = _operation("Inspect several images. A bad item fails alone.", results, *_PROBLEMS)
+    inspect_batch["requestBody"] = _body({"application/json": batch})
+
+    spec.path("/v1/inspect", operations={"post": inspect})
+    spec.path("/v1/inspect/batch", operations={"post": inspect_batch})
+    for path, operation in {
+        "/v1/model": _operation("The model's classes and how well it detects each.", schemas.ModelInfoSchema, 503),
+        "/healthz": _operation("Whether the process is alive.", _object(["alive"], alive={"type": "boolean"})),
+        "/readyz": _operation("Whether the model can answer.", _object(["ready"], ready={"type": "boolean"}), 503),
+        "/openapi.json": _operation("This document.", {"type": "object"}),
+    }.items():
+        spec.path(path, operations={"get": operation})
+    return spec.to_dict()
+
+
+def _object(required: list[str], **properties: Any) -> dict[str, Any]:
+    return {"type": "object", "required": required, "properties": properties}
+
+
+def _body(by_type: dict[str, Any]) -> dict[str, Any]:
+    return {"required": True, "content": {kind: {"schema": schema} for kind, schema in by_type.items()}}
+
+
+def _operation(summary: str, reply: Any, *problems: int) -> dict[str, Any]:
+    responses = {"200": {"description": "OK", "content": {"application/json": {"schema": reply}}}}
+    for status in problems:
+        content = {"application/problem+json": {"schema": "Problem"}}
+        responses[str(status)] = {"description": _PROBLEMS[status], "content": content}
+    return {"summary": summary, "responses": responses}
