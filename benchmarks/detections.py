@@ -1,0 +1,22 @@
+"""A fitted model's plain detections, each from the head that did not train on the image."""
+
+from pathlib import Path
+
+from boxaudit_core import groups, rules
+from boxaudit_core.records import Dataset, Sample
+from boxaudit_engine.cache import DiskCache
+from boxaudit_engine.evidence import Readings
+from boxaudit_engine.labelling import Labelling
+from boxaudit_engine.model import Model
+
+
+def out_of_fold(folder: Path, dataset: Dataset) -> tuple[list[tuple[Sample, Labelling, Readings]], list[str]]:
+    """Each image with its labels and detections, and the names of the classes."""
+    model, images = Model.load(folder, DiskCache()), []
+    classes = {known.name: index for index, known in enumerate(model.info.classes)}
+    for sample in dataset.samples:
+        data = sample.path.read_bytes()
+        digest, usable = groups.digest(data), rules.screen(sample.labels, sample.size_wh, sample.name)[0]
+        view = model.detector.view(data, digest, sample.size_wh, model.folds.judge_of(sample.name, data, digest))
+        images.append((sample, Labelling.of(sample.labels, usable, classes, sample.size_wh), view.detections))
+    return images, list(classes)

@@ -1,0 +1,5 @@
+import sys
+
+from boxaudit.cli import main
+
+sys.exit(main())

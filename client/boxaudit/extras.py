@@ -1,0 +1,17 @@
+"""Says which extra a command lacks, before any work is done."""
+
+from importlib.util import find_spec
+
+from boxaudit_core.errors import BoxauditError
+
+_ENGINE = ("torch", "torchvision", "transformers", "safetensors", "lightgbm")
+_SERVICE = (*_ENGINE, "flask", "waitress", "apispec")
+_MODULES = {"engine": _ENGINE, "service": _SERVICE, "torchserve": (*_SERVICE, "ts", "model_archiver")}
+
+
+def require(extra: str, purpose: str) -> None:
+    if lacking := [module for module in _MODULES[extra] if find_spec(module) is None]:
+        raise BoxauditError(
+            f"{purpose} needs the `{extra}` extra ({lacking[0]} is not installed). "
+            f"Install boxaudit again with it; in a checkout: pip install '.[{extra}]'"
+        )

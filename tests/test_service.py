@@ -1,0 +1,168 @@
+"""Real servers on loopback: waitress with the engine embedded, and waitress in front of TorchServe."""
+
+import base64
+import json
+import socket
+import time
+from dataclasses import replace
+
+import httpx
+import psutil
+import pytest
+from openapi_schema_validator import OAS31Validator
+from openapi_spec_validator import validate
+from ts.context import Context, RequestProcessor
+
+import boxaudit
+from boxaudit.cli import main
+from boxaudit_core import schemas
+from boxaudit_core.records import METHODS, Label
+from boxaudit_handlers.handler import Handler
+
+
+def as_json(query):
+    return schemas.QuerySchema().dump(query)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_same_proposals_in_process_over_http_and_through_torchserve(inspector, queries, client, method):
+    odd = (Label("x", "disc", (1.2345, 2.3456, 40.0001, 50)), Label(2**70, "star", (float("nan"), 0, 5, 5)))
+    batch = [replace(q, method=method) for q in (*queries[:8], replace(queries[8], labels=odd))]
+    expected = [inspector.inspect(query) for query in batch]
+    assert sum(len(inspection.proposals) for inspection in expected) > 8
+    assert client.inspect_batch(batch) == expected
+    assert (
+        client.inspect(batch[0].image, as_json(batch[0])["annotations"], name=batch[0].name, method=method)
+        == expected[0]
+    )
+    assert client.model() == inspector.model() and client.ready()
+
+
+def test_an_audit_over_rest_gives_the_report_of_one_in_process(shapes, embedded, tmp_path):
+    assert boxaudit.audit(shapes[0], url=embedded, out=tmp_path) == shapes[1].report
+
+
+def test_one_bad_item_of_a_batch_fails_alone(url, queries):
+    good = as_json(queries[0])
+    items = [good, good | {"image": base64.b64encode(b"text").decode()}, good | {"annotations": [{}]}, None, good]
+    results = httpx.post(f"{url}/v1/inspect/batch", json={"items": items}, timeout=60).json()["results"]
+    assert results[0] == results[4] and "proposals" in results[0]
+    assert [next(iter(result["errors"])) for result in results[1:4]] == ["image", "annotations[0].id", "body"]
+
+
+def test_one_bad_request_of_a_torchserve_batch_fails_alone(model, queries):
+    good, handler = as_json(queries[0]), Handler()
+    context = Context("boxaudit", str(model), None, 4, None, "0")
+    form = {"image": bytearray(queries[0].image), "annotations": json.dumps(good["annotations"]), "name": good["name"]}
+    batch = [{"body": good}, {"body": bytearray(b"{")}, {"body": good | {"image": "AAAA"}}, form]
+    context.request_processor = [RequestProcessor({}) for _ in batch]
+    handler.initialize(context)
+    replies = handler.handle(batch, context)
+    assert [context.get_response_status(index)[0] for index in range(4)] == [200, 422, 422, 200]
+    assert replies[0] == replies[3]
+
+
+LABEL = {"id": 1, "category": "disc", "bbox": [1, 2, 30, 40]}
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"image": "not base64!"}, "image"),
+        ({"image": "AAAA"}, "image"),
+        ({"image": 7}, "image"),
+        ({"annotations": None}, "annotations"),
+        ({"annotations": [LABEL, LABEL | {"bbox": [1, 2, 3]}]}, "annotations[1].bbox"),
+        ({"annotations": [LABEL | {"bbox": [1, 2, 3, 10**400]}]}, "annotations[0].bbox"),
+        ({"annotations": [LABEL | {"category": 3}]}, "annotations[0].category"),
+        ({"annotations": [LABEL] * (schemas.MAX_LABELS + 1)}, "annotations"),
+        ({"method": "guess"}, "method"),
+    ],
+)
+def test_a_bad_request_names_its_field(url, queries, change, field):
+    response = httpx.post(f"{url}/v1/inspect", json=as_json(queries[0]) | change)
+    assert (response.status_code, response.headers["Content-Type"]) == (422, "application/problem+json")
+    assert list(response.json()["errors"]) == [field]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "options", "status"),
+    [
+        ("POST", "/v1/inspect", {"content": "[" * 10**5, "headers": {"Content-Type": "application/json"}}, 422),
+        ("POST", "/v1/inspect", {"files": {"image": b"x"}, "data": {"annotations": "[1,"}}, 422),
+        ("POST", "/v1/inspect", {"content": "text"}, 415),
+        ("POST", "/v1/inspect/batch", {"json": {"items": [{}] * (schemas.MAX_BATCH + 1)}}, 422),
+        ("GET", "/v1/inspect", {}, 405),
+        ("GET", "/nothing", {}, 404),
+    ],
+)
+def test_every_refusal_is_a_problem_document(embedded, method, path, options, status):
+    response = httpx.request(method, embedded + path, **options)
+    assert response.status_code == schemas.ProblemSchema().load(response.json())["status"] == status
+
+
+def test_a_body_over_the_limit_is_refused_before_it_is_sent(embedded):
+    with socket.create_connection(("127.0.0.1", httpx.URL(embedded).port), timeout=10) as connection:
+        connection.sendall(b"POST /v1/inspect HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n")
+        reply = connection.makefile("rb").read()
+    assert reply.startswith(b"HTTP/1.1 413") and "128 MiB" in json.loads(reply.partition(b"\r\n\r\n")[2])["detail"]
+
+
+def test_a_bad_label_is_a_finding_and_not_a_refusal(client, queries):
+    inspection = client.inspect(queries[0].image, [LABEL | {"bbox": [9, 9, -4, 4]}, LABEL | {"category": "moon"}])
+    assert [found.code for found in inspection.findings] == ["negative_size"]
+    assert inspection.unchecked_classes == ("moon",)
+
+
+def test_an_image_past_torchserves_default_limit_is_answered(client, queries):
+    assert client.inspect(queries[0].image + bytes(8 * 2**20), []).width == 256
+
+
+def test_the_openapi_document_is_valid_and_true(embedded, queries):
+    document = httpx.get(f"{embedded}/openapi.json").json()
+    validate(document)
+    query = as_json(replace(queries[0], labels=(Label("a", "disc", (0, 0, 0, 0)), Label(1, "disc", (0, 0, 9, 9)))))
+    for name, instance in {
+        "Query": query,
+        "Inspection": httpx.post(f"{embedded}/v1/inspect", json=query).json(),
+        "ModelInfo": httpx.get(f"{embedded}/v1/model").json(),
+    }.items():
+        OAS31Validator(document | {"$ref": f"#/components/schemas/{name}"}).validate(instance)
+    assert httpx.get(f"{embedded}/healthz").status_code == 200
+
+
+def test_torchserve_keeps_to_loopback_and_leaves_nothing_behind(serve, model, queries):
+    with serve("--model", model, "--backend", "torchserve") as (_, process):
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        listening = [c.laddr for member in family for c in member.net_connections() if c.status == "LISTEN"]
+        assert len(listening) >= 3 and {a.ip for a in listening} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        folder = next(member.cwd() for member in family if member.name() == "java")
+        with serve("--torchserve-dir", folder) as (second, _), boxaudit.Client(second) as client:
+            assert client.inspect(queries[0].image, []).proposals
+            process.terminate()
+            process.wait(30)
+            assert not client.ready()
+            with pytest.raises(boxaudit.ServiceError, match="503"):
+                client.inspect(queries[0].image, [])
+    time.sleep(0.5)
+    assert not [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_torchserve_says_when_java_is_missing(model, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert main(["serve", "--model", str(model), "--backend", "torchserve", "--port", "0"]) == 2
+    assert "needs Java 17" in capsys.readouterr().err
+
+
+def test_listening_beyond_loopback_must_be_asked_for(model, monkeypatch, capsys):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert main(["serve", "--model", str(model), "--host", "0.0.0.0"]) == 2
+    assert "--no-auth" in capsys.readouterr().err
+
+
+def test_an_unreachable_service_is_an_error_without_its_password(shapes, tmp_path):
+    with socket.socket() as closed, pytest.raises(boxaudit.ServiceError, match="Cannot reach") as raised:
+        closed.bind(("127.0.0.1", 0))
+        boxaudit.audit(shapes[0], url=f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}", out=tmp_path)
+    assert "secret" not in str(raised.value) and not (tmp_path / "report.json").exists()
