@@ -33,6 +33,7 @@ class Case:
     errors: str
     seeds: tuple[int, ...] = (0,)
     gamma: float = 0.2
+    model: str | None = None
 
 
 CASES = {
@@ -41,8 +42,7 @@ CASES = {
     "bccd": Case("bccd", "real"),
     "blood-4%": Case("blood", "paper", gamma=0.04),
     "blood-human": Case("blood", "human"),
-    "aquarium-human": Case("aquarium", "human"),
-    "coco300": Case("coco300", "paper"),
+    "coco300": Case("coco300", "paper", (0, 1), model="facebook/detr-resnet-50"),
 }
 
 
@@ -86,7 +86,7 @@ def run(name: str, seed: int, options: argparse.Namespace) -> dict:
         judge("corrupt", given, folder, "--seed", seed, "--gamma", case.gamma)
 
     started, model = time.monotonic(), folder / "calibrated/model"
-    boxaudit.audit(labels, images, out=folder / "calibrated")
+    boxaudit.audit(labels, images, out=folder / "calibrated", model=case.model)
     result: dict = {"seconds": round(time.monotonic() - started)}
     boxaudit.audit(labels, images, out=folder / "loss", model=model, method="loss")
     for method in ("calibrated", "loss"):

@@ -28,7 +28,7 @@ from boxaudit_core.records import (
     Sample,
     Summary,
 )
-from boxaudit_engine.model_folder import read_description, require_free
+from boxaudit_engine.model_folder import detector_source, require_free
 
 BATCH = 8
 
@@ -38,6 +38,7 @@ def fit(
     images: str | Path | None = None,
     *,
     out: str | Path,
+    model: str | Path | None = None,
     format: str | None = None,
     names: str | Path | None = None,
     split: str | None = None,
@@ -45,9 +46,14 @@ def fit(
     seed: int = 0,
     progress: bool = False,
 ) -> ModelInfo:
-    """Fit a model on the dataset's own labels, into the folder `out`."""
-    shown = Progress(progress)
-    return _fit(_read(dataset, images, format, names, split, shown), Path(out), group_by, seed, shown)
+    """Fit a model on the dataset's own labels, into the folder `out`.
+
+    With `model`, a `transformers` detector's name or folder, that detector is calibrated on them instead.
+    """
+    if model is not None and not detector_source(model):
+        raise BoxauditError(f"{model} is fitted already. Give a `transformers` detector, or no model.")
+    shown, source = Progress(progress), None if model is None else str(model)
+    return _fit(_read(dataset, images, format, names, split, shown), source, Path(out), group_by, seed, shown)
 
 
 def audit(
@@ -68,18 +74,19 @@ def audit(
 ) -> Report:
     """Rank the dataset's likely label errors, and write report.json and report.html into `out`.
 
-    With neither `model` nor `url`, a model is first fitted into `out`/model.
+    Unless `model` is a model folder or `url` is given, a model is first fitted into `out`/model.
     """
     if model is not None and url is not None:
         raise BoxauditError("Give a model or a URL, not both.")
     if method not in METHODS:
         raise BoxauditError(f"Unknown method {method!r}; choose from {', '.join(METHODS)}.")
     shown, out = Progress(progress), Path(out)
+    source = None if model is None else detector_source(model)
     read = _read(dataset, images, format, names, split, shown)
     if not any(sample.path for sample in read.samples):
         raise DatasetError(f"None of the {len(read.samples)} images could be found. Name their folder with --images.")
     house_rules = None if policy is None else Policy.read(Path(policy))
-    if house_rules and model is None and url is None:
+    if house_rules and (model is None or source) and url is None:
         house_rules.require_classes(read.classes)  # before a long fit, not after it
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -87,8 +94,8 @@ def audit(
         if url is not None:
             backend = stack.enter_context(Client(url))
         else:
-            if model is None:
-                _fit(read, model := out / "model", group_by, seed, shown)
+            if model is None or source:
+                _fit(read, source, model := out / "model", group_by, seed, shown)
             backend = _in_process(Path(model))
         if house_rules:
             house_rules.require_classes([*read.classes, *(known.name for known in backend.model().classes)])
@@ -114,7 +121,9 @@ def _read(
     return dataset
 
 
-def _fit(dataset: Dataset, out: Path, group_by: str | None, seed: int, shown: Progress) -> ModelInfo:
+def _fit(
+    dataset: Dataset, source: str | None, out: Path, group_by: str | None, seed: int, shown: Progress
+) -> ModelInfo:
     extras.require("engine", "Fitting a model")
     require_free(out)
     if not 0 <= seed < 2**32:
@@ -122,14 +131,13 @@ def _fit(dataset: Dataset, out: Path, group_by: str | None, seed: int, shown: Pr
     out.parent.mkdir(parents=True, exist_ok=True)
     from boxaudit_engine import fitting
 
-    model = fitting.fit(dataset, seed=seed, group_by=group_by, progress=shown)
+    model = fitting.fit(dataset, source=source, seed=seed, group_by=group_by, progress=shown)
     model.save(out)
     return model.info
 
 
 def _in_process(model: Path) -> Backend:
     extras.require("engine", "Running a model in process")
-    read_description(model)
     from boxaudit_engine.cache import DiskCache
     from boxaudit_engine.inspector import Inspector
 

@@ -55,13 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     audit = command(_audit, reading, seeded, ruled)
     audit.add_argument("--out", metavar="DIR", required=True, help="for report.json, report.html and a fitted model")
     source = audit.add_mutually_exclusive_group()
-    source.add_argument("--model", help="a model folder (default: fit one into DIR/model)")
+    source.add_argument("--model", help="a model folder, or a transformers detector (default: fit one)")
     source.add_argument("--url", help="a running boxaudit service")
     audit.add_argument("--method", choices=METHODS, default=DEFAULT_METHOD, help="how to rank (default: %(default)s)")
 
-    command(_fit, reading, seeded).add_argument(
-        "--out", metavar="MODEL", required=True, help="the model folder to write"
-    )
+    fit = command(_fit, reading, seeded)
+    fit.add_argument("--out", metavar="MODEL", required=True, help="the model folder to write")
+    fit.add_argument("--model", help="a transformers detector to calibrate, such as facebook/detr-resnet-50")
+
     command(_describe, reading).add_argument(
         "--json", action="store_true", dest="as_json", help="print everything, as JSON"
     )

@@ -28,7 +28,7 @@ def show_report(report: Report, out: Path) -> None:
 
 
 def show_model(model: ModelInfo, out: Path) -> None:
-    lines = [f"Fitted {model.folds} heads on {model.images:,} images.", "   AP50   labels  class"]
+    lines = [f"Fitted on {model.images:,} images.", "   AP50   labels  class"]
     lines += [f"  {c.ap50:5.2f} {c.labels:8,}  {c.name}{'' if c.checked else ' (unchecked)'}" for c in model.classes]
     _show([*lines, *(f"Note: {warning}" for warning in model.warnings), f"Model: {out}"])
 

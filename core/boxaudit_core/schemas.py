@@ -27,7 +27,8 @@ class BoxField(fields.Field[records.Box]):
     def _serialize(self, value: records.Box | None, *_: Any, **__: Any) -> Any:
         if value is None:
             return None
-        return [round(v, 2) if math.isfinite(v) else None for v in geometry.to_xywh(geometry.rounded(value))]
+        xywh = geometry.to_xywh(geometry.rounded(value))
+        return [round(v, 2) if math.isfinite(v) else None for v in xywh]
 
     def _deserialize(self, value: Any, *_: Any, **__: Any) -> records.Box:
         if not isinstance(value, list | tuple) or len(value) != 4:

@@ -5,7 +5,8 @@ Shapes: N boxes, C classes. Probabilities are (N, C + 1), with background last.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Protocol, Self
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -68,6 +69,8 @@ class Readings(Rows):
 
 @dataclass(frozen=True)
 class FirstStage(Rows):
+    """The losses are NaN for a detector that has no first stage."""
+
     xyxy: Array
     objectness: Array
     cls_loss: Array
@@ -106,3 +109,15 @@ class View(Protocol):
         """Each target as a proposal, with the loss of its best positive anchor."""
 
     def second_stage(self, xyxy: Array, targets: Targets) -> SecondStage: ...
+
+
+class Detector(Protocol):
+    def view(self, image: Path | bytes, digest: str, size_wh: Size, fold: int) -> View:
+        """The image, as seen by the part of the detector that did not train on `fold`."""
+
+    def warm_up(self) -> None:
+        """Load whatever the first view would."""
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def weights(self) -> dict[str, Array]: ...

@@ -34,7 +34,7 @@ def explain(suspect: Suspect, query: Query, positions: Sequence[int], names: Seq
         case "spurious":
             suggestion = Suggestion(None, None)
             reason = f"Labelled {label.category}; the model sees background ({suspect.probabilities[-1]:.2f})."
-    terms = [round(float(term), 4) for term in suspect.terms]
+    terms = [None if np.isnan(term) else round(float(term), 4) for term in suspect.terms]
     return Proposal(
         image=query.name,
         annotation_id=None if position is None else label.id,
@@ -44,6 +44,6 @@ def explain(suspect: Suspect, query: Query, positions: Sequence[int], names: Seq
         xyxy=label.xyxy,
         category=label.category,
         suggestion=suggestion,
-        loss=Loss(round(sum(terms), 4), *terms),
+        loss=Loss(round(sum(term or 0.0 for term in terms), 4), *terms),
         reason=reason,
     )

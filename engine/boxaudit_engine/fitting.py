@@ -12,9 +12,10 @@ from boxaudit_core.progress import QUIET, Progress
 from boxaudit_core.records import ClassQuality, Dataset, ModelInfo
 from boxaudit_engine import augmentation, folds
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors.fitted.detector import Example, FittedDetector, canvas_side
-from boxaudit_engine.evidence import View
-from boxaudit_engine.labelling import Labelling
+from boxaudit_engine.detectors.fitted.detector import FittedDetector, canvas_side
+from boxaudit_engine.detectors.pretrained import PretrainedDetector
+from boxaudit_engine.evidence import Detector, View
+from boxaudit_engine.labelling import Example, Labelling
 from boxaudit_engine.model import Model
 from boxaudit_engine.quality import class_quality
 from boxaudit_engine.scorer.calibration import learn
@@ -26,9 +27,18 @@ MIN_IMAGES, MIN_LABELS = 20, 50
 MAX_IMAGES, MAX_CELLS = 1500, 2_000_000
 
 
-def fit(dataset: Dataset, *, seed: int = 0, group_by: str | None = None, progress: Progress = QUIET) -> Model:
+def fit(
+    dataset: Dataset,
+    *,
+    source: str | None = None,
+    seed: int = 0,
+    group_by: str | None = None,
+    progress: Progress = QUIET,
+) -> Model:
+    """With `source`, a pretrained detector's name or folder, only the scorer is fitted."""
+    pretrained = PretrainedDetector(source, dataset.classes, DiskCache()) if source else None
     samples, prints, _ = fingerprint_all(dataset.samples, progress)
-    used = {label.category for sample in samples for label in sample.labels}
+    used = set(dataset.classes) if source else {label.category for sample in samples for label in sample.labels}
     classes = {name: index for index, name in enumerate(name for name in dataset.classes if name in used)}
     sized = [(sample, sample.path, sample.size_wh) for sample in samples if sample.path and sample.size_wh]
     labellings = [
@@ -45,16 +55,27 @@ def fit(dataset: Dataset, *, seed: int = 0, group_by: str | None = None, progres
         )
     ]
     warnings += augmentation.warnings(prints, [example.path for example in examples])
-    side = canvas_side(examples)
-    examples = [examples[index] for index in bounded_sample(counts, min(MAX_IMAGES, MAX_CELLS // side**2), seed)]
-    detector = FittedDetector.fit(examples, side, len(classes), seed, DiskCache(), progress)
-    quality, scorer = calibrate(detector, examples, list(classes), seed, progress)
-    info = ModelInfo("fitted", quality, folds.FOLDS, len(examples), seed, tuple(warnings))
+    detector: Detector
+    if pretrained:
+        examples, detector = [examples[index] for index in bounded_sample(counts, MAX_IMAGES, seed)], pretrained
+    else:
+        side = canvas_side(examples)
+        examples = [examples[index] for index in bounded_sample(counts, min(MAX_IMAGES, MAX_CELLS // side**2), seed)]
+        detector = FittedDetector.fit(examples, side, len(classes), seed, DiskCache(), progress)
+    quality, scorer = calibrate(
+        detector, examples, list(classes), pretrained.known if pretrained else None, seed, progress
+    )
+    info = ModelInfo("transformers" if source else "fitted", quality, folds.FOLDS, len(examples), seed, tuple(warnings))
     return Model(info, detector, assigned, scorer)
 
 
 def calibrate(
-    detector: FittedDetector, examples: Sequence[Example], classes: Sequence[str], seed: int, progress: Progress
+    detector: Detector,
+    examples: Sequence[Example],
+    classes: Sequence[str],
+    known: Array | None,
+    seed: int,
+    progress: Progress,
 ) -> tuple[tuple[ClassQuality, ...], Scorer]:
     """Each image is seen here as an audit sees it: by the head that did not train on it."""
 
@@ -62,11 +83,11 @@ def calibrate(
         return ((detector.view(e.path, e.digest, e.size_wh, e.fold), e) for e in progress.over(examples, doing))
 
     seen = [(view.detections, example.labelling.targets) for view, example in views("Measuring quality")]
-    quality = class_quality(seen, classes)
+    quality = class_quality(seen, classes, known=known)
     checked = np.flatnonzero([one.checked for one in quality])
     if not len(checked):
         raise DatasetError(
-            "The detector could not learn any class from these labels. They may not lie on their objects (other "
+            "The detector finds no class where its labels are. They may not lie on their objects (other "
             "images, other units), or be too few. `boxaudit describe` runs the checks that need no model."
         )
     population, facts = survey(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 
@@ -45,3 +46,14 @@ class Labelling:
         same_class = classes[:, None] == self.crowds.classes
         in_crowd = ((geometry.inside(xyxy, self.crowds.xyxy) > 0.5) & same_class).any(1)
         return in_crowd | (geometry.iou(xyxy, self.exempt) >= 0.3).any(1)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One image to fit on. Every head but that of `fold` trains on it."""
+
+    path: Path
+    digest: str
+    size_wh: Size
+    labelling: Labelling
+    fold: int

@@ -23,13 +23,13 @@ class BoxLosses(Rows):
 
     @property
     def total(self) -> Array:
-        return self.terms.sum(1)
+        return np.nansum(self.terms, axis=1)
 
 
 def inspect_losses(view: View, targets: Targets) -> BoxLosses:
     """The proposals and the injected labels that survive suppression by loss, highest loss first."""
     proposals = view.first_stage(targets, MIN_OBJECTNESS)
-    proposals = proposals[nms(proposals.xyxy, proposals.cls_loss + proposals.reg_loss, NMS_IOU)]
+    proposals = proposals[nms(proposals.xyxy, np.nan_to_num(proposals.cls_loss + proposals.reg_loss), NMS_IOU)]
     boxes = _second_stage(view, targets, proposals) + label_losses(view, targets)
     return boxes[nms(boxes.xyxy, boxes.total, NMS_IOU)]
 

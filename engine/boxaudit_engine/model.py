@@ -17,6 +17,8 @@ from boxaudit_core.records import ModelInfo
 from boxaudit_core.schemas import ModelInfoSchema
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.fitted.detector import FittedDetector
+from boxaudit_engine.detectors.pretrained import PretrainedDetector
+from boxaudit_engine.evidence import Detector
 from boxaudit_engine.folds import Folds
 from boxaudit_engine.model_folder import (
     DESCRIPTION,
@@ -34,7 +36,7 @@ from boxaudit_engine.scorer.scorer import Scorer
 @dataclass(frozen=True)
 class Model:
     info: ModelInfo
-    detector: FittedDetector
+    detector: Detector
     folds: Folds
     scorer: Scorer
 
@@ -45,7 +47,7 @@ class Model:
         description = {
             "format_version": FORMAT_VERSION,
             **ModelInfoSchema().dump(self.info),
-            "side": self.detector.side,
+            **self.detector.settings(),
             "group_by": self.folds.pattern,
         }
         seen = [[p.name, p.digest, fold] for p, fold in zip(prints, self.folds.of_image.tolist(), strict=True)]
@@ -74,8 +76,13 @@ class Model:
             thumbnails = load_file(folder / THUMBNAILS)["thumbnails"]
             prints = [Fingerprint(name, digest, t) for (name, digest, _), t in zip(seen, thumbnails, strict=True)]
             folds = Folds(prints, np.array([fold for _, _, fold in seen]), description["group_by"])
-            weights, side = load_file(folder / WEIGHTS), description["side"]
-            detector = FittedDetector.from_weights(weights, side, len(info.classes), info.folds, cache)
+            classes = [known.name for known in info.classes]
+            detector: Detector
+            if info.detector == "fitted":
+                weights = load_file(folder / WEIGHTS)
+                detector = FittedDetector.from_weights(weights, description["side"], len(classes), info.folds, cache)
+            else:
+                detector = PretrainedDetector(description["source"], classes, cache)
             return cls(info, detector, folds, Scorer.from_json(json.loads((folder / SCORER).read_bytes())))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError, LightGBMError) as error:
             raise ModelError(f"The model in {folder} is damaged: {error}") from error

@@ -10,6 +10,7 @@ from boxaudit_core.geometry import Array, iou, match_once
 from boxaudit_core.records import ClassQuality, Size
 from boxaudit_engine.evidence import Readings, Rows, Targets, View
 from boxaudit_engine.labelling import Labelling
+from boxaudit_engine.quality import MIN_LABELS
 from boxaudit_engine.scorer.clues import ClassFacts, Clues, Columns, gather, shape
 
 # Finer than the types that users see, because each fault gets a rate of its own: a dataset full of
@@ -62,7 +63,7 @@ def survey(
     classes, count = np.concatenate([targets.classes for targets, _ in labels]), len(quality)
     shares = np.concatenate([targets.xyxy / np.tile(size_wh, 2) for targets, size_wh in labels])
     shapes = np.concatenate([shape(targets.xyxy, size_wh) for targets, size_wh in labels])
-    members = [shapes[classes == index] if one.checked else shapes for index, one in enumerate(quality)]
+    members = [shapes[classes == index] if one.labels >= MIN_LABELS else shapes for index, one in enumerate(quality)]
     facts = ClassFacts(
         share=np.bincount(classes, minlength=count) / len(classes),
         ap=np.array([one.ap50 for one in quality]),

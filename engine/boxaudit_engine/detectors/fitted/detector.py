@@ -4,8 +4,8 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,20 +22,9 @@ from boxaudit_engine.detectors.fitted.objective import Lesson
 from boxaudit_engine.detectors.fitted.view import FittedView
 from boxaudit_engine.evidence import Targets, View
 from boxaudit_engine.folds import FOLDS
-from boxaudit_engine.labelling import Labelling
+from boxaudit_engine.labelling import Example
 
 PROJECTION_IMAGES = 24
-
-
-@dataclass(frozen=True)
-class Example:
-    """One image to fit on. Every head but that of `fold` trains on it."""
-
-    path: Path
-    digest: str
-    size_wh: Size
-    labelling: Labelling
-    fold: int
 
 
 def canvas_side(examples: Sequence[Example]) -> int:
@@ -53,6 +42,9 @@ class FittedDetector:
 
     def warm_up(self) -> None:
         backbone.pretrained()
+
+    def settings(self) -> dict[str, Any]:
+        return {"side": self.side}
 
     def weights(self) -> dict[str, Array]:
         heads = torch.nn.ModuleList(self._heads).state_dict(prefix="heads.")
