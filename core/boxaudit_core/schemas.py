@@ -34,7 +34,8 @@ class BoxField(fields.Field[records.Box]):
         if not isinstance(value, list | tuple) or len(value) != 4:
             raise ValidationError("Must be four numbers: [x, y, w, h].")
         number = fields.Float(allow_nan=True)
-        return geometry.rounded(geometry.from_xywh([math.nan if v is None else number.deserialize(v) for v in value]))
+        xywh: list[Any] = [math.nan if v is None else number.deserialize(v) for v in value]
+        return geometry.rounded(geometry.from_xywh(xywh))
 
 
 class IdField(fields.Field[records.LabelId]):

@@ -19,7 +19,7 @@ from boxaudit_engine.labelling import Example, Labelling
 from boxaudit_engine.model import Model
 from boxaudit_engine.quality import class_quality
 from boxaudit_engine.scorer.calibration import learn
-from boxaudit_engine.scorer.rehearsal import rehearse, survey
+from boxaudit_engine.scorer.rehearsal import rehearse, sure_detections, survey
 from boxaudit_engine.scorer.scorer import Scorer
 
 MIN_IMAGES, MIN_LABELS = 20, 50
@@ -82,7 +82,10 @@ def calibrate(
     def views(doing: str) -> Iterator[tuple[View, Example]]:
         return ((detector.view(e.path, e.digest, e.size_wh, e.fold), e) for e in progress.over(examples, doing))
 
-    seen = [(view.detections, example.labelling.targets) for view, example in views("Measuring quality")]
+    seen, sure = [], []
+    for view, example in views("Measuring quality"):
+        seen.append((view.detections, example.labelling.targets))
+        sure.append(sure_detections(view))
     quality = class_quality(seen, classes, known=known)
     checked = np.flatnonzero([one.checked for one in quality])
     if not len(checked):
@@ -90,9 +93,7 @@ def calibrate(
             "The detector finds no class where its labels are. They may not lie on their objects (other "
             "images, other units), or be too few. `boxaudit describe` runs the checks that need no model."
         )
-    population, facts = survey(
-        [(e.labelling.targets, e.size_wh) for e in examples], [found for found, _ in seen], quality
-    )
+    population, facts = survey([(e.labelling.targets, e.size_wh) for e in examples], sure, quality)
     images = ((view, e.labelling.judging(checked), e.fold) for view, e in views("Calibrating"))
     return quality, Scorer(facts, *learn(rehearse(images, len(examples), population, facts, seed), folds.FOLDS, seed))
 

@@ -20,10 +20,12 @@ TWIN_IOU = 0.7
 
 @dataclass(frozen=True)
 class ClassFacts:
-    """For each class: its share of the labels, its AP, and the mean and deviation of log size and log aspect."""
+    """For each class: its share of the labels, its AP, the share of its objects that seem to have no
+    label, and the mean and deviation of its log size and log aspect."""
 
     share: Array
     ap: Array
+    unlabelled: Array
     shape_mean: Array
     shape_deviation: Array
 

@@ -29,6 +29,7 @@ RATES: dict[noise.Recipe, float] = {
     "spawn": 0.05,
     "double": 0.02,
 }
+CONFIDENT, MIN_UNLABELLED = 0.5, 0.002
 # Images are planted on again and again until about this many labels have been seen.
 LABELS_WANTED, MAX_ROUNDS = 25_000, 12
 
@@ -56,10 +57,19 @@ class Rehearsal:
     unclaimed_columns: list[str]
 
 
+def sure_detections(view: View) -> Readings:
+    """Those that both stages believe in. The second alone is often sure of a leaf or a reflection."""
+    found = view.detections
+    return found[np.minimum(found.confidence, view.objectness(found.xyxy)) >= CONFIDENT]
+
+
 def survey(
-    labels: Sequence[tuple[Targets, Size]], detections: Iterable[Readings], quality: Sequence[ClassQuality]
+    labels: Sequence[tuple[Targets, Size]], detections: Sequence[Readings], quality: Sequence[ClassQuality]
 ) -> tuple[noise.Population, ClassFacts]:
-    """What the dataset's labels are like, for planting among them and for telling an odd one."""
+    """What the dataset's labels are like, for planting among them and for telling an odd one.
+
+    `detections` holds each image's sure ones.
+    """
     classes, count = np.concatenate([targets.classes for targets, _ in labels]), len(quality)
     shares = np.concatenate([targets.xyxy / np.tile(size_wh, 2) for targets, size_wh in labels])
     shapes = np.concatenate([shape(targets.xyxy, size_wh) for targets, size_wh in labels])
@@ -67,6 +77,7 @@ def survey(
     facts = ClassFacts(
         share=np.bincount(classes, minlength=count) / len(classes),
         ap=np.array([one.ap50 for one in quality]),
+        unlabelled=_unlabelled_share([targets for targets, _ in labels], detections, count),
         shape_mean=np.array([np.median(own, axis=0) for own in members]),
         shape_deviation=np.array([own.std(0) + 0.05 for own in members]),
     )
@@ -75,6 +86,21 @@ def survey(
     for found in detections:
         np.add.at(confusion, found.classes, found.probabilities[:, :-1] * found.confidence[:, None])
     return noise.Population(shares[checked[classes]], classes[checked[classes]], confusion * checked), facts
+
+
+def _unlabelled_share(labels: Sequence[Targets], detections: Sequence[Readings], classes: int) -> Array:
+    """By class, the share of sure detections with no label, beyond what the detector's own faults explain.
+
+    It is taken to see things that are not there as often as it fails to see labelled ones.
+    """
+    totals, lonely = np.full((2, classes), 10.0), np.zeros((2, classes))  # ten more, so that a few prove nothing
+    for targets, sure in zip(labels, detections, strict=True):
+        near = iou(sure.xyxy, targets.xyxy) >= 0.3
+        for side, (own, alone) in enumerate([(sure.classes, ~near.any(1)), (targets.classes, ~near.any(0))]):
+            np.add.at(totals[side], own, 1)
+            np.add.at(lonely[side], own, alone)
+    unlabelled, undetected = lonely / totals
+    return np.maximum(unlabelled - undetected, MIN_UNLABELLED)
 
 
 def rehearse(

@@ -8,15 +8,17 @@ import numpy as np
 
 from boxaudit_core.geometry import Array, iou
 from boxaudit_core.records import ErrorType
-from boxaudit_engine.evidence import Targets, View
+from boxaudit_engine.evidence import Readings, Targets, View
 from boxaudit_engine.losses import detection_losses, label_losses
 from boxaudit_engine.scorer.calibration import Forest
-from boxaudit_engine.scorer.clues import ClassFacts, Clues, gather
+from boxaudit_engine.scorer.clues import ClassFacts, Clues, Columns, gather
 from boxaudit_engine.scorer.rehearsal import FAULTS, matrix
 from boxaudit_engine.suspects import Suspect
 
 # Less likely errors than this are left out of replies and reports.
 MIN_SCORE = 0.001
+# Confidence counts the expected IoU too, which even a plain object has only this much of.
+FULL_CONFIDENCE = 0.85
 _WRONG_CLASS, _MISPLACED, _LOOSE, _MERGED, _SPURIOUS, _DOUBLED = range(1, len(FAULTS))
 
 
@@ -37,6 +39,7 @@ class Scorer:
             for row in np.flatnonzero(1 - faults[:, 0] >= MIN_SCORE).tolist()
         ]
         spare = found[clues.detections]
+        missing = np.maximum(missing, _overlooked(spare, clues.unclaimed, self.facts))
         for suspect in suspects:
             # An object that a label's fix would cover is that label's error, not a second one.
             if suspect.type == "misplaced":
@@ -72,6 +75,20 @@ class Scorer:
 
         facts = ClassFacts(**{name: np.array(values) for name, values in document["classes"].items()})
         return cls(facts, forest(document["labels"]), forest(document["unclaimed"]))
+
+
+def _overlooked(spare: Readings, columns: Columns, facts: ClassFacts) -> Array:
+    """The probability of a missing label by Bayes' rule, from the detector's own belief in the object.
+
+    The trees know only of labels that were there to be hidden, and people leave out other objects than
+    those that they label: hidden, cut off or crowded ones.
+    """
+    taken = np.max([columns[name] for name in ("label_iou", "settled_iou", "stronger_iou")], axis=0)
+    part = np.maximum(columns["within_label"], columns["within_stronger"])
+    apart = np.clip((0.55 - taken) / 0.3, 0, 1) * np.clip((1 - part) / 0.3, 0, 1)
+    belief = np.minimum(spare.confidence / FULL_CONFIDENCE, 0.98) * apart
+    unlabelled = belief * facts.unlabelled[spare.classes]
+    return unlabelled / (unlabelled + 1 - belief)
 
 
 def _blame_one_twin(faults: Array, twin: Array) -> None:
