@@ -115,8 +115,9 @@ def _read(
 ) -> Dataset:
     dataset = read_dataset(path, images, format=format, names=names, split=split)
     labels = sum(len(sample.labels) for sample in dataset.samples)
+    counts = {"images": len(dataset.samples), "labels": labels, "classes": len(dataset.classes), **dataset.counts}
     shown.say(
-        f"Read as {dataset.format}: {len(dataset.samples):,} images, {labels:,} labels, {len(dataset.classes)} classes."
+        f"Read as {dataset.format}: " + ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in counts.items())
     )
     return dataset
 

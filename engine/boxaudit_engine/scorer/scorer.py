@@ -47,16 +47,10 @@ class Scorer:
         spare, missing = spare[missing >= MIN_SCORE], missing[missing >= MIN_SCORE]
         terms = detection_losses(view, targets, spare.xyxy).terms
         return suspects + [
-            Suspect(
-                None,
-                "missing",
-                float(missing[i]),
-                spare.xyxy[[i]],
-                int(spare.classes[i]),
-                spare.probabilities[i],
-                terms[i],
+            Suspect(None, "missing", float(score), xyxy[None], int(seen), p, own)
+            for score, xyxy, seen, p, own in zip(
+                missing, spare.xyxy, spare.classes, spare.probabilities, terms, strict=True
             )
-            for i in range(len(spare))
         ]
 
     def to_json(self) -> dict[str, Any]:
@@ -103,7 +97,7 @@ def _blame_one_twin(faults: Array, twin: Array) -> None:
 def _about_label(row: int, faults: Array, terms: Array, targets: Targets, clues: Clues, view: View) -> Suspect:
     settled, own = clues.settled, targets.classes[row]
     chances: dict[ErrorType, float] = {
-        "wrong_class": faults[_WRONG_CLASS] * (settled.probabilities.shape[1] > 2),
+        "wrong_class": faults[_WRONG_CLASS],
         "misplaced": faults[_MISPLACED] + faults[_LOOSE] + faults[_MERGED],
         "spurious": faults[_SPURIOUS] + faults[_DOUBLED],
     }
