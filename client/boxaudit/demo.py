@@ -75,7 +75,7 @@ def _draw(file: Path, rng: np.random.Generator) -> tuple[Array, Array]:
     image = clouds.resize((2 * SIZE, 2 * SIZE), Image.Resampling.BICUBIC)
     boxes, classes = np.zeros((0, 4)), list[int]()
     for _ in range(12):
-        category, radius = int(rng.integers(len(SHAPES))), rng.uniform(23, 36)
+        category, radius = int(rng.integers(len(SHAPES))), rng.uniform(26, 36)
         reach = radius * np.array(list(SHAPES.values())[category])
         angles = np.linspace(0, 2 * np.pi, len(reach), endpoint=False) + rng.uniform(0, 2 * np.pi)
         corners = rng.uniform(radius, SIZE - radius, 2) + reach[:, None] * np.column_stack(
