@@ -53,7 +53,7 @@ class PretrainedDetector:
     @torch.inference_mode()
     def _outputs(self, image: Path | bytes) -> dict[str, Array]:
         inputs = self._processor(images=images.decode(image, at_least=_DECODE_PIXELS), return_tensors="pt")
-        out = self._model(inputs["pixel_values"].to(device()))
+        out = self._model(inputs["pixel_values"].to(device(), memory_format=torch.channels_last))
         states = out.last_hidden_state[0, -out.logits.shape[1] :]
         appearance = torch.nn.functional.normalize(states - states.mean(0))
         outputs = {"boxes": out.pred_boxes[0], "probabilities": out.logits[0].softmax(1), "appearance": appearance}
