@@ -5,7 +5,7 @@ from pathlib import Path
 from boxaudit_core import groups, rules
 from boxaudit_core.records import Dataset, Sample
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.evidence import Readings
+from boxaudit_engine.evidence import Readings, Subject
 from boxaudit_engine.labelling import Labelling
 from boxaudit_engine.model import Model
 
@@ -17,6 +17,7 @@ def out_of_fold(folder: Path, dataset: Dataset) -> tuple[list[tuple[Sample, Labe
     for sample in dataset.samples:
         data = sample.path.read_bytes()
         digest, usable = groups.digest(data), rules.screen(sample.labels, sample.size_wh, sample.name)[0]
-        view = model.detector.view(data, digest, sample.size_wh, model.folds.judge_of(sample.name, data, digest))
+        fold = model.folds.judge_of(sample.name, data, digest)
+        view = model.detector.view(Subject(sample.name, data, digest, sample.size_wh), fold)
         images.append((sample, Labelling.of(sample.labels, usable, classes, sample.size_wh), view.detections))
     return images, list(classes)

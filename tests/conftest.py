@@ -16,6 +16,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+_WITHOUT = """
+import sys
+class Absent:
+    def find_spec(self, name, *_):
+        if name in {}:
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Absent())
+from boxaudit.cli import main
+sys.exit(main())
+"""
+
+
+def without(*modules):
+    """The command line, as if those were not installed."""
+    return [sys.executable, "-c", _WITHOUT.format(modules)]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

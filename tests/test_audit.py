@@ -1,7 +1,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -13,8 +12,9 @@ import boxaudit
 from boxaudit import demo, extras
 from boxaudit.cli import main
 from boxaudit_core import geometry
-from boxaudit_core.records import METHODS, Label, Query
+from boxaudit_core.records import Label, Query
 from boxaudit_engine.detectors.fitted import training
+from conftest import without
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J\n::error::x"
 
@@ -50,7 +50,7 @@ def with_error(query, kind):
     return replace(query, labels=(*changed[kind], *rest))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["calibrated", "uncalibrated", "loss"])
 @pytest.mark.parametrize("kind", ["missing", "wrong_class", "misplaced", "spurious"])
 def test_each_error_comes_first_with_its_type_and_fix(inspector, clean, kind, method):
     right = 0
@@ -64,13 +64,16 @@ def test_each_error_comes_first_with_its_type_and_fix(inspector, clean, kind, me
     assert right >= len(clean) - 2
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["calibrated", "loss", "score"])
 @pytest.mark.parametrize(
     ("change", "excused"),
     [
         ({"crowd": True}, True),
         ({"difficult": True, "category": "square"}, True),
         ({"category": "moon"}, True),
+        ({"crowd": True, "category": ""}, True),
+        ({"crowd": True, "mask": "[[0, 0, 256, 0, 256, 256, 0, 256]]"}, True),
+        ({"crowd": True, "mask": '{"size": [256, 256], "counts": [65530, 6]}'}, False),
         ({"crowd": True, "category": "moon"}, False),
     ],
 )
@@ -165,8 +168,7 @@ def test_a_model_that_cannot_be_loaded_says_why(shapes, model, tmp_path, file, c
 
 
 def test_describe_and_help_work_without_the_engine(shapes):
-    blocked = "import sys; sys.modules.update(torch=None, flask=None, safetensors=None, lightgbm=None)"
-    command = [sys.executable, "-c", f"{blocked}; from boxaudit.cli import main; sys.exit(main())"]
+    command = without("torch", "flask", "lightgbm")
     assert "audit" in subprocess.check_output([*command, "--help"], text=True)
     description = json.loads(subprocess.check_output([*command, "describe", shapes[0], "--json"]))
     labels = len(json.loads((shapes[0] / "labels.json").read_text())["annotations"])

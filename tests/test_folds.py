@@ -114,9 +114,9 @@ def test_no_image_is_judged_by_a_head_that_trained_on_it_or_on_a_near_duplicate(
 
     calls, real_maps, real_scene = [], detector.FittedDetector._maps, detector.Head.scene
 
-    def maps(self, image, digest, size_wh):
-        real = real_maps(self, image, digest, size_wh)
-        return real | {"family": np.full(real["coarse"].shape[:2], family_of[digest])}
+    def maps(self, subject):
+        real = real_maps(self, subject)
+        return real | {"family": np.full(real["coarse"].shape[:2], family_of[subject.digest])}
 
     def watched_scene(self, maps, *options):
         result = real_scene(self, maps, *options)

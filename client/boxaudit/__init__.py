@@ -6,9 +6,14 @@ from typing import TYPE_CHECKING, Any
 from boxaudit_core.errors import BoxauditError, DatasetError, ImageError, ModelError, ServiceError
 
 if TYPE_CHECKING:
-    from boxaudit.auditing import audit, fit
+    from boxaudit.applying import apply
+    from boxaudit.auditing import audit
     from boxaudit.client import Client
+    from boxaudit.corrupting import corrupt
     from boxaudit.describing import describe
+    from boxaudit.evaluating import evaluate
+    from boxaudit.glyph_images import emnist_det
+    from boxaudit.modelling import fit
     from boxaudit.report import read_report
 
 __all__ = [
@@ -18,14 +23,28 @@ __all__ = [
     "ImageError",
     "ModelError",
     "ServiceError",
+    "apply",
     "audit",
+    "corrupt",
     "describe",
+    "emnist_det",
+    "evaluate",
     "fit",
     "read_report",
 ]
 
 # Loaded on first use, which keeps `boxaudit --help` instant.
-_HOMES = {"Client": "client", "audit": "auditing", "fit": "auditing", "describe": "describing", "read_report": "report"}
+_HOMES = {
+    "Client": "client",
+    "apply": "applying",
+    "audit": "auditing",
+    "corrupt": "corrupting",
+    "describe": "describing",
+    "emnist_det": "glyph_images",
+    "evaluate": "evaluating",
+    "fit": "modelling",
+    "read_report": "report",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,18 +1,18 @@
 """The command line. Each command imports what it needs when it runs, so that --help is instant."""
 
-import argparse
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from boxaudit.options import parser
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.records import DEFAULT_METHOD, METHODS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(argv))
+    commands = [_demo, _audit, _review, _apply, _fit, _describe, _corrupt, _evaluate, _emnist_det, _package, _serve]
+    options = vars(parser({run.__name__[1:].replace("_", "-"): run for run in commands}).parse_args(argv))
     try:
         options.pop("run")(**options)
     except (BoxauditError, OSError) as error:
@@ -23,65 +23,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="boxaudit", description="Finds wrong labels in object-detection datasets.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(run: Any, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        added = commands.add_parser(run.__name__.strip("_"), help=run.__doc__, description=run.__doc__, parents=parents)
-        added.set_defaults(run=run)
-        return added
-
-    reading = argparse.ArgumentParser(add_help=False)
-    reading.add_argument("dataset", metavar="DATASET", help="a folder, a COCO file or a YOLO data.yaml")
-    reading.add_argument("--images", metavar="DIR", help="the images, if they are not with the labels")
-    reading.add_argument("--format", help="coco, yolo or voc, if the folder holds several")
-    reading.add_argument("--names", metavar="FILE", help="YOLO class names: one a line, or YAML")
-    reading.add_argument("--split", help="read only this split, such as train, val or test")
-    reading.add_argument(
-        "--group-by", metavar="REGEX", help="images whose names give the same match are near-duplicates"
-    )
-    seeded = argparse.ArgumentParser(add_help=False)
-    seeded.add_argument("--seed", type=int, default=0, help="runs with one seed repeat (default: 0)")
-
-    ruled = argparse.ArgumentParser(add_help=False)
-    ruled.add_argument("--policy", metavar="FILE", type=Path, help="your labelling policy, in TOML")
-
-    demo = command(_demo, seeded)
-    demo.add_argument("--out", metavar="DIR", type=Path, default=Path("demo"), help="(default: demo)")
-
-    audit = command(_audit, reading, seeded, ruled)
-    audit.add_argument("--out", metavar="DIR", required=True, help="for report.json, report.html and a fitted model")
-    source = audit.add_mutually_exclusive_group()
-    source.add_argument("--model", help="a model folder, or a transformers detector (default: fit one)")
-    source.add_argument("--url", help="a running boxaudit service")
-    audit.add_argument("--method", choices=METHODS, default=DEFAULT_METHOD, help="how to rank (default: %(default)s)")
-
-    fit = command(_fit, reading, seeded)
-    fit.add_argument("--out", metavar="MODEL", required=True, help="the model folder to write")
-    fit.add_argument("--model", help="a transformers detector to calibrate, such as facebook/detr-resnet-50")
-
-    command(_describe, reading).add_argument(
-        "--json", action="store_true", dest="as_json", help="print everything, as JSON"
-    )
-
-    package = command(_package)
-    package.add_argument("model", metavar="MODEL", type=Path, help="a model folder")
-    package.add_argument("--out", metavar="DIR", type=Path, default=Path("model_store"), help="(default: model_store)")
-
-    serve = command(_serve, ruled)
-    served = serve.add_mutually_exclusive_group(required=True)
-    served.add_argument("--model", type=Path, help="a model folder")
-    served.add_argument(
-        "--torchserve-dir", metavar="DIR", type=Path, help="use the TorchServe that is running in this folder"
-    )
-    serve.add_argument("--backend", choices=("embedded", "torchserve"), default="embedded", help="(default: embedded)")
-    serve.add_argument("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
-    serve.add_argument("--port", type=int, default=8000, help="(default: 8000; 0 takes a free one)")
-    serve.add_argument("--no-auth", action="store_true", help="allow a --host that other machines can reach")
-    return parser
 
 
 def _demo(out: Path, seed: int) -> None:
@@ -100,32 +41,60 @@ def _audit(**options: Any) -> None:
     terminal.show_report(auditing.audit(**options, progress=True), Path(options["out"]))
 
 
-def _fit(**options: Any) -> None:
-    """Fit a model on a dataset's own labels."""
-    from boxaudit import auditing, terminal
+def _review(**options: Any) -> None:
+    """Accept or reject an audit's proposals in your browser."""
+    from boxaudit.review.server import serve
 
-    terminal.show_model(auditing.fit(**options, progress=True), Path(options["out"]))
+    serve(**options)
+
+
+def _apply(**options: Any) -> None:
+    """Write the accepted fixes to a copy of the dataset."""
+    from boxaudit import applying, terminal
+
+    terminal.show_changes(applying.apply(**options), None if options["dry_run"] else Path(options["out"]))
+
+
+def _fit(**options: Any) -> None:
+    """Fit a model on a dataset's own labels, or calibrate your detector on them."""
+    from boxaudit import modelling, terminal
+
+    terminal.show_model(modelling.fit(**options, progress=True), Path(options["out"]))
 
 
 def _describe(as_json: bool, **options: Any) -> None:
     """Count what a dataset holds and check it by rules, with no model."""
     from boxaudit import describing, terminal
 
-    description = describing.describe(**options, progress=True)
-    if as_json:
-        print(json.dumps(description, indent=1))
-    else:
-        terminal.show_description(description)
+    _show(describing.describe(**options, progress=True), as_json, terminal.show_description)
 
 
-def _package(model: Path, out: Path) -> None:
+def _corrupt(**options: Any) -> None:
+    """Plant the paper's errors in a copy of a dataset's labels."""
+    from boxaudit import corrupting, terminal
+
+    terminal.show_truth(corrupting.corrupt(**options, progress=True), Path(options["out"]))
+
+
+def _evaluate(as_json: bool, **options: Any) -> None:
+    """Measure reports against known errors, or against a review."""
+    from boxaudit import evaluating, terminal
+
+    _show(evaluating.evaluate(**options), as_json, terminal.show_evaluation)
+
+
+def _emnist_det(**options: Any) -> None:
+    """Draw handwritten glyphs on photographs: a dataset with exact labels."""
+    from boxaudit.glyph_images import emnist_det
+
+    emnist_det(**options, progress=True)
+
+
+def _package(**options: Any) -> None:
     """Pack a model for TorchServe."""
-    from boxaudit import extras
+    from boxaudit.serving import package
 
-    extras.require("torchserve", "Packaging a model")
-    from boxaudit_handlers.archive import package
-
-    print(package(model, out))
+    print(package(**options))
 
 
 def _serve(**options: Any) -> None:
@@ -133,3 +102,10 @@ def _serve(**options: Any) -> None:
     from boxaudit.serving import serve
 
     serve(**options)
+
+
+def _show(result: dict[str, Any], as_json: bool, as_text: Any) -> None:
+    if as_json:
+        print(json.dumps(result, indent=1))
+    else:
+        as_text(result)

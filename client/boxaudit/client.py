@@ -47,6 +47,7 @@ class Client:
         *,
         name: str | None = None,
         method: Method = DEFAULT_METHOD,
+        thresholds: Mapping[str, float] | None = None,
     ) -> Inspection:
         """`image` is a file or its bytes. An annotation is {"id", "category", "bbox": [x, y, w, h]}."""
         if not isinstance(image, bytes):
@@ -57,6 +58,7 @@ class Client:
             "annotations": json.dumps(annotations, default=lambda v: v.tolist()),
             "name": name or "",
             "method": method,
+            "thresholds": json.dumps(thresholds or {}),
         }
         reply = self._call("POST", "/v1/inspect", "proposals", data=form, files={"image": ("image", image)})
         return schemas.InspectionSchema().load(reply)

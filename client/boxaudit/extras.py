@@ -4,9 +4,14 @@ from importlib.util import find_spec
 
 from boxaudit_core.errors import BoxauditError
 
-_ENGINE = ("torch", "torchvision", "transformers", "safetensors", "lightgbm")
+_ENGINE = ("torch", "torchvision", "transformers", "openvino")
 _SERVICE = (*_ENGINE, "flask", "waitress", "apispec")
-_MODULES = {"engine": _ENGINE, "service": _SERVICE, "torchserve": (*_SERVICE, "ts", "model_archiver")}
+_MODULES = {
+    "engine": _ENGINE,
+    "mmdetection": (*_ENGINE, "mmdet", "mmengine", "mmcv"),
+    "service": _SERVICE,
+    "torchserve": (*_SERVICE, "ts", "model_archiver"),
+}
 
 
 def require(extra: str, purpose: str) -> None:
@@ -15,3 +20,8 @@ def require(extra: str, purpose: str) -> None:
             f"{purpose} needs the `{extra}` extra ({lacking[0]} is not installed). "
             f"Install boxaudit again with it; in a checkout: pip install '.[{extra}]'"
         )
+
+
+def require_detector(kind: str) -> None:
+    if kind != "predictions":
+        require("mmdetection" if kind == "mmdetection" else "engine", "Fitting or running this model")

@@ -1,48 +1,93 @@
-"""report.json, and report.html: one file, with no script, that can be mailed."""
+"""An audit's report: as JSON, as CSV, and as one page with no script that can be mailed."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+import numpy as np
 
+from boxaudit.pages import render
 from boxaudit.pictures import picture
+from boxaudit_core import geometry, quick
+from boxaudit_core.bulk import no_garbage_collection
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.records import ERROR_TYPES, Dataset, Proposal, Report
+from boxaudit_core.overlapping import overlapped
+from boxaudit_core.records import ERROR_TYPES, Box, Dataset, Proposal, Report
 from boxaudit_core.schemas import REPORT_VERSION, ReportSchema
+from boxaudit_core.spreadsheet import write_csv
 from boxaudit_core.storage import read_versioned, write_atomically
 
 # Proposals less probable than this stay in report.json, and are not put before people.
 MIN_SHOWN = 0.3
-PICTURES_PER_TYPE, IMAGES_SHOWN, FINDINGS_SHOWN = 40, 15, 200
+PICTURES_PER_TYPE, IMAGES_SHOWN, FINDINGS_SHOWN, CLASSES_SHOWN = 40, 15, 200, 12
+BOX_COLUMNS = ("x", "y", "w", "h")
 
 
+def report_file(path: str | Path) -> Path:
+    """`path` is an audit's folder, or its report.json."""
+    return Path(path, "report.json") if Path(path).is_dir() else Path(path)
+
+
+@no_garbage_collection()
 def read_report(path: str | Path) -> Report:
     """`path` is an audit's folder, or its report.json."""
-    file = Path(path, "report.json") if Path(path).is_dir() else Path(path)
-    return ReportSchema().load(read_versioned(file, REPORT_VERSION, BoxauditError))
+    try:
+        return quick.reader(ReportSchema())(read_versioned(report_file(path), REPORT_VERSION, BoxauditError))
+    except (TypeError, ValueError) as error:
+        raise BoxauditError(f"The report in {path} is damaged: {error}.") from error
 
 
+@no_garbage_collection()
 def write_report(report: Report, dataset: Dataset, out: Path) -> None:
-    write_atomically(out / "report.json", json.dumps(ReportSchema().dump(report)).encode())
-    samples = {sample.name: sample for sample in dataset.samples}
-    templates = Environment(loader=PackageLoader("boxaudit"), autoescape=True, undefined=StrictUndefined)
+    plain = {"format_version": REPORT_VERSION, **quick.writer(ReportSchema())(report)}
+    write_atomically(out / "report.json", json.dumps(plain).encode())
     shown = worth_a_look(report)
+    write_atomically(out / "report.html", _page(report, shown, dataset).encode(errors="replace"))
+    header = ["rank", "score", "type", "image", "annotation_id", "category", *BOX_COLUMNS, "suggested_category"]
+    header += [*(f"suggested_{column}" for column in BOX_COLUMNS), "loss", "reason"]
+    write_csv(out / "report.csv", header, (_row(rank, proposal) for rank, proposal in enumerate(shown, 1)))
+
+
+def box_cells(xyxy: Box | None) -> tuple[float | None, ...]:
+    return (None,) * 4 if xyxy is None else geometry.rounded(geometry.to_xywh(xyxy))
+
+
+def _row(rank: int, p: Proposal) -> tuple[object, ...]:
+    given, fix = (p.category, *box_cells(p.xyxy)), (p.suggestion.category, *box_cells(p.suggestion.xyxy))
+    return rank, p.score, p.type, p.image, p.annotation_id, *given, *fix, p.loss.total, p.reason
+
+
+def _page(report: Report, shown: list[Proposal], dataset: Dataset) -> str:
+    samples = {sample.name: sample for sample in dataset.samples}
     queues = {type: [rank for rank, proposal in enumerate(shown) if proposal.type == type] for type in ERROR_TYPES}
     ranks = sorted(rank for queue in queues.values() for rank in queue[:PICTURES_PER_TYPE])
-    page = templates.get_template("report.html").render(
+    pictures = overlapped(lambda rank: picture(shown[rank], samples[shown[rank].image]), ranks, 4)
+    counts, edges = np.histogram(
+        [proposal.score for proposal in shown], 7, (MIN_SHOWN, 1) if _bounded(report) else None
+    )
+    return render(
+        "report.html",
         report=report,
         caveats=caveats(report),
         queues=queues,
-        min_shown=MIN_SHOWN,
-        cards=[(rank + 1, shown[rank], picture(shown[rank], samples[shown[rank].image])) for rank in ranks],
+        min_shown=MIN_SHOWN if _bounded(report) else None,
+        charts={
+            "type": [(type.replace("_", " "), len(queue)) for type, queue in queues.items()],
+            "score": [(f"{edges[i]:.1f} to {edges[i + 1]:.1f}", int(counts[i])) for i in reversed(range(len(counts)))],
+            "class": Counter(proposal.category for proposal in shown).most_common(CLASSES_SHOWN),
+        },
+        cards=[(rank + 1, shown[rank], made) for rank, made in zip(ranks, pictures, strict=True)],
         images=[image for image in report.images[:IMAGES_SHOWN] if image.score >= MIN_SHOWN],
         findings=sorted(report.findings, key=lambda found: found.severity != "error")[:FINDINGS_SHOWN],
     )
-    write_atomically(out / "report.html", page.encode(errors="replace"))
+
+
+def _bounded(report: Report) -> bool:
+    return report.method in ("calibrated", "uncalibrated")
 
 
 def worth_a_look(report: Report) -> list[Proposal]:
-    return [proposal for proposal in report.proposals if report.method != "calibrated" or proposal.score >= MIN_SHOWN]
+    return [proposal for proposal in report.proposals if not _bounded(report) or proposal.score >= MIN_SHOWN]
 
 
 def caveats(report: Report) -> list[str]:

@@ -1,23 +1,29 @@
-"""`serve`: joins the service to its backend."""
+"""`serve` and `package`: joins a model to the service, or to TorchServe."""
 
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from boxaudit import extras
+from boxaudit import extras, modelling
 from boxaudit_core.errors import BoxauditError, ServiceError
 from boxaudit_core.policy import Policy, WithPolicy
 from boxaudit_core.progress import Progress
 from boxaudit_core.records import Backend
+from boxaudit_engine.inspector import Inspector
 from boxaudit_engine.model_folder import read_description
+from boxaudit_engine.sources import Source
 
 START_SECONDS = 900
 
 
 def serve(
-    model: Path | None,
+    model: str | None,
+    checkpoint: Path | None,
+    class_map: Mapping[str, str] | None,
     backend: str,
     torchserve_dir: Path | None,
     policy: Path | None,
@@ -26,7 +32,7 @@ def serve(
     no_auth: bool,
 ) -> None:
     if model:
-        read_description(model)
+        Source.named(model, checkpoint, class_map=class_map)
     extras.require("torchserve" if model and backend == "torchserve" else "service", "Serving")
     house_rules = Policy.read(policy) if policy else None
     from boxaudit_service import server
@@ -43,17 +49,28 @@ def serve(
             answering = TorchServeBackend(torchserve_dir)
         elif model is None:
             raise BoxauditError("Give --model, or --torchserve-dir to use a running TorchServe.")
-        elif backend == "torchserve":
-            answering = _own_torchserve(model, stack)
         else:
-            from boxaudit_engine.inspector import Inspector
-
-            answering = Inspector.load(model)
+            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="boxaudit-")))
+            folder = modelling.as_folder(model, checkpoint, class_map, scratch)
+            answering = _own_torchserve(folder, stack) if backend == "torchserve" else Inspector.load(folder)
+            for warning in answering.model().warnings:
+                Progress(True).say(f"Note: {warning}")
         if house_rules:
             house_rules.require_classes(known.name for known in answering.model().classes)
             answering = WithPolicy(answering, house_rules)
         Progress(True).say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         server.run(answering, listener)
+
+
+def package(model: str, checkpoint: Path | None, class_map: Mapping[str, str] | None, out: Path) -> Path:
+    extras.require("torchserve", "Packaging a model")
+    from boxaudit_handlers import archive
+
+    with TemporaryDirectory(prefix="boxaudit-") as scratch:
+        folder = modelling.as_folder(model, checkpoint, class_map, Path(scratch))
+        for warning in read_description(folder)[0].warnings:
+            Progress(True).say(f"Note: {warning}")
+        return archive.package(folder, out)
 
 
 def _own_torchserve(model: Path, stack: ExitStack) -> Backend:

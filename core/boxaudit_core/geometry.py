@@ -3,6 +3,7 @@
 Shapes: a set of boxes is (N, 4) in xyxy; a pairwise result is (N, M).
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ def from_cxcywh(cxcywh: Sequence[float]) -> Box:
 def hull(points_xy: Sequence[float]) -> Box:
     """The box around a flat list of points: x, y, x, y..."""
     xs, ys = points_xy[0::2], points_xy[1::2]
+    if math.isnan(sum(points_xy)):
+        return NO_BOX  # min and max would pass over it
     return min(xs), min(ys), max(xs), max(ys)
 
 
@@ -43,8 +46,8 @@ def scaled(xyxy: Box, size_wh: Sequence[float]) -> Box:
 
 def rounded(xyxy: Iterable[float]) -> Box:
     """To a hundredth of a pixel, which is what files and replies carry."""
-    x1, y1, x2, y2 = (round(float(v), 2) for v in xyxy)
-    return x1, y1, x2, y2
+    x1, y1, x2, y2 = xyxy
+    return round(float(x1), 2), round(float(y1), 2), round(float(x2), 2), round(float(y2), 2)
 
 
 def oriented(xyxy: Box, stored_wh: Size, orientation: int) -> Box:
@@ -55,6 +58,13 @@ def oriented(xyxy: Box, stored_wh: Size, orientation: int) -> Box:
     if orientation in (3, 4, 6, 7):
         y1, y2 = h - y2, h - y1
     return (y1, x1, y2, x2) if orientation >= 5 else (x1, y1, x2, y2)
+
+
+def rotated(xyxy: Box, degrees: float, about_xy: Sequence[float]) -> Box:
+    """The hull of a box that is turned clockwise. Its corners may come in any order."""
+    (cx, cy), cos, sin = about_xy, math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    corners = [(x - cx, y - cy) for x in xyxy[0::2] for y in xyxy[1::2]]
+    return hull([value for x, y in corners for value in (cx + x * cos - y * sin, cy + x * sin + y * cos)])
 
 
 def stack(boxes: Iterable[Box]) -> Array:

@@ -69,9 +69,12 @@ def plant(
             continue
         wrong: tuple[Array, int] | None = None
         if recipe in ("flip", "lookalike"):
-            wrong = _flipped(box, category, recipe, population, rng)
+            likeness = population.lookalikes[category]
+            other = flipped(category, likeness if recipe == "lookalike" else likeness > 0, rng)
+            wrong = None if other is None else (box, other)
         elif recipe in ("shift", "side", "resize", "double"):
-            wrong = _moved(box, category, recipe, size_wh, rng)
+            elsewhere = moved(box, recipe, size_wh, rng)
+            wrong = None if elsewhere is None else (elsewhere, category)
         elif recipe == "spawn":
             wrong = _spawned(xyxy, size_wh, population, rng)
         elif index in partners:
@@ -90,16 +93,14 @@ def plant(
     )
 
 
-def _flipped(
-    box: Array, category: int, recipe: str, population: Population, rng: np.random.Generator
-) -> tuple[Array, int] | None:
-    count, likeness = len(population.lookalikes), population.lookalikes[category]
-    weights = (np.arange(count) != category) * (likeness if recipe == "lookalike" else likeness > 0)
-    return (box, int(rng.choice(count, p=weights / weights.sum()))) if weights.any() else None
+def flipped(category: int, likeness: Array, rng: np.random.Generator) -> int | None:
+    """Another class, drawn in proportion to `likeness`."""
+    weights = (np.arange(len(likeness)) != category) * likeness
+    return int(rng.choice(len(likeness), p=weights / weights.sum())) if weights.any() else None
 
 
-def _moved(box: Array, category: int, recipe: str, size_wh: Size, rng: np.random.Generator) -> tuple[Array, int] | None:
-    """The first of many tries that overlaps the box as the recipe wants."""
+def moved(box: Array, recipe: str, size_wh: Size | None, rng: np.random.Generator) -> Array | None:
+    """The first of many tries that overlaps the box as the recipe wants. With `size_wh`, it stays on the image."""
     outwards, (low, high) = np.array([-1, -1, 1, 1]), MISPLACED_IOU
     if recipe == "side":
         growth = np.where(rng.random(_TRIES) < 0.7, rng.uniform(0.4, 1.3, _TRIES), -rng.uniform(0.3, 0.6, _TRIES))
@@ -111,10 +112,12 @@ def _moved(box: Array, category: int, recipe: str, size_wh: Size, rng: np.random
         centre, size = rng.normal(0, deviation, (2, _TRIES, 2))
         moves = np.hstack([centre - size / 2, centre + size / 2])
         low, high = (low, high) if recipe == "shift" else (0.6, 0.99)
-    tries = geometry.clip(box + moves * np.tile(geometry.sizes(box), 2), size_wh)
+    tries = box + moves * np.tile(geometry.sizes(box), 2)
+    if size_wh:
+        tries = geometry.clip(tries, size_wh)
     overlap = geometry.paired_iou(tries, box)
     fitting = tries[(low <= overlap) & (overlap <= high)]
-    return (fitting[0], category) if len(fitting) else None
+    return fitting[0] if len(fitting) else None
 
 
 def _spawned(xyxy: Array, size_wh: Size, population: Population, rng: np.random.Generator) -> tuple[Array, int] | None:

@@ -13,11 +13,13 @@ Size = tuple[int, int]
 LabelId = int | str
 Severity = Literal["error", "warning", "info"]
 ErrorType = Literal["missing", "wrong_class", "misplaced", "spurious"]
-Method = Literal["calibrated", "loss"]
+Method = Literal["calibrated", "uncalibrated", "loss", "score", "entropy", "pd"]
 
 ERROR_TYPES: tuple[ErrorType, ...] = get_args(ErrorType)
 METHODS: tuple[Method, ...] = get_args(Method)
 DEFAULT_METHOD: Method = "calibrated"
+# A crowd of this class is a region in which nothing needs a label.
+ANY_CLASS = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,10 @@ class Label:
     place: str | None = None
     # Rule code and message for a record that its reader could not make a box of.
     fault: tuple[str, str] | None = None
+    # Whether the box comes with, or from, a mask, a polygon or a rotation.
+    shaped: bool = False
+    # A crowd's COCO segmentation, as JSON.
+    mask: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +48,13 @@ class Sample:
     size_wh: Size | None
     labels: tuple[Label, ...]
     split: str | None = None
+    # What the label files call it, in a format that numbers its images.
+    ids: tuple[str, ...] = ()
+    # Where a new label would go.
+    file: str | None = None
+    place: str | None = None
+    # The EXIF orientation by which its labels were turned when they were read.
+    turned: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +79,12 @@ class Dataset:
     samples: tuple[Sample, ...]
     findings: tuple[Finding, ...]
     counts: dict[str, int]
+    # Each class by its id or number in the files, where they agree on that.
+    class_ids: dict[str, str] | None = None
+    # The folder that label files are named from.
+    root: Path = Path()
+    # How many numbers follow the box on a YOLO line.
+    keypoint_values: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +127,20 @@ class Proposal:
 
 
 @dataclass(frozen=True, slots=True)
+class Thresholds:
+    """For the paper's methods, at the paper's values. In its terms: s_epsilon, tau and alpha, then the suppression."""
+
+    min_objectness: float = 0.25
+    min_score: float = 0.0
+    match_iou: float = 0.3
+    nms_iou: float = 0.5
+    max_proposals: int = 1000
+
+
+PAPER_THRESHOLDS = Thresholds()
+
+
+@dataclass(frozen=True, slots=True)
 class Query:
     """One encoded image and the labels to check on it."""
 
@@ -115,6 +148,7 @@ class Query:
     labels: tuple[Label, ...]
     name: str = ""
     method: Method = DEFAULT_METHOD
+    thresholds: Thresholds = PAPER_THRESHOLDS
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,10 +165,15 @@ class Inspection:
     unchecked_classes: tuple[str, ...]
 
     @property
+    def calibrated(self) -> bool:
+        """Whether the scores are probabilities."""
+        return self.method == "calibrated"
+
+    @property
     def score(self) -> float:
         """The probability that the image has an error; for other methods, its highest score."""
         scores = [proposal.score for proposal in self.proposals]
-        return round(1 - math.prod(1 - s for s in scores), 6) if self.method == "calibrated" else max(scores, default=0)
+        return round(1 - math.prod(1 - s for s in scores), 6) if self.calibrated else max(scores, default=0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,11 +184,11 @@ class ImageScore:
 
 @dataclass(frozen=True, slots=True)
 class ClassQuality:
-    """How well a class is detected on images that the head did not train on."""
+    """How well a class is detected on images that the head did not train on. None if it was never measured."""
 
     name: str
     labels: int
-    ap50: float
+    ap50: float | None
     checked: bool
 
 
@@ -161,6 +200,14 @@ class ModelInfo:
     images: int
     seed: int
     warnings: tuple[str, ...]
+    calibrated: bool = True
+
+    @property
+    def needs_images(self) -> bool:
+        return self.detector != "predictions"
+
+    def method_for(self, asked: Method) -> Method:
+        return "uncalibrated" if asked == "calibrated" and not self.calibrated else asked
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +228,7 @@ class Report:
     proposals: tuple[Proposal, ...]
     findings: tuple[Finding, ...]
     images: tuple[ImageScore, ...]
+    thresholds: Thresholds = PAPER_THRESHOLDS
 
     def queue(self, type: ErrorType) -> tuple[Proposal, ...]:
         return tuple(proposal for proposal in self.proposals if proposal.type == type)
@@ -191,6 +239,27 @@ class Report:
         if self.method != "calibrated":
             return None
         return {type: round(sum(proposal.score for proposal in self.queue(type)), 1) for type in ERROR_TYPES}
+
+
+@dataclass(frozen=True, slots=True)
+class KnownError:
+    """`xyxy` is the wrong label's box, or the object's where its label is missing."""
+
+    type: ErrorType
+    image: str
+    xyxy: Box
+    annotation_id: LabelId | None = None
+    true_xyxy: Box | None = None
+    true_category: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Truth:
+    """Every error in a dataset of that many `labels`. With `images`: the missing labels of those images."""
+
+    errors: tuple[KnownError, ...]
+    labels: int | None = None
+    images: tuple[str, ...] | None = None
 
 
 class Backend(Protocol):

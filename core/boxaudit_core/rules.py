@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from boxaudit_core.geometry import rounded
+from boxaudit_core.bulk import no_garbage_collection
 from boxaudit_core.records import Box, Dataset, Finding, Label, Severity, Size
 
 # An error keeps its label from the model, or leaves its image unchecked.
@@ -21,6 +21,7 @@ SEVERITIES: dict[str, Severity] = {
     "image_missing": "error",
     "image_unreadable": "error",
     "image_refused": "error",
+    "no_predictions": "error",
     "partly_outside": "warning",
     "duplicate_id": "warning",
     "size_mismatch": "warning",
@@ -43,22 +44,27 @@ def label_finding(code: str, message: str, image: str, label: Label) -> Finding:
 
 def screen(labels: Sequence[Label], size_wh: Size | None, image: str) -> tuple[list[int], list[Finding]]:
     """The positions of the labels that a model can use, and what is wrong with any label."""
-    usable, findings = [], []
-    seen: dict[tuple[str, bool, Box], Label] = {}
+    usable, findings = list[int](), list[Finding]()
+    seen: dict[tuple[object, ...], Label] = {}
+    w, h = size_wh or (0, 0)
     for position, label in enumerate(labels):
-        fault = label.fault or _box_fault(label.xyxy, size_wh)
+        x1, y1, x2, y2 = label.xyxy
+        plainly_sound = 0 <= x1 < x2 - 1 and 0 <= y1 < y2 - 1 and x2 <= w and y2 <= h
+        fault = label.fault or (None if plainly_sound else _box_fault(label.xyxy, size_wh))
         if size_wh and not (fault and SEVERITIES[fault[0]] == "error"):
-            key = label.category, label.crowd, rounded(label.xyxy)
-            if key in seen:
-                fault = "duplicate_label", f"The same class and box as label {seen[key].id}."
-            else:
-                seen[key] = label
+            # To a hundredth of a pixel, and several times quicker than rounding to two digits.
+            key = label.category, label.crowd, round(100 * x1), round(100 * y1), round(100 * x2), round(100 * y2)
+            first = seen.setdefault(key, label)
+            if len(seen) > len(usable):
                 usable.append(position)
+            else:
+                fault = "duplicate_label", f"The same class and box as label {first.id}."
         if fault:
             findings.append(label_finding(*fault, image, label))
     return usable, findings
 
 
+@no_garbage_collection()
 def all_findings(dataset: Dataset) -> list[Finding]:
     about_labels = (screen(sample.labels, sample.size_wh, sample.name)[1] for sample in dataset.samples)
     return [*dataset.findings, *(found for findings in about_labels for found in findings)]
@@ -66,7 +72,7 @@ def all_findings(dataset: Dataset) -> list[Finding]:
 
 def _box_fault(xyxy: Box, size_wh: Size | None) -> tuple[str, str] | None:
     x1, y1, x2, y2 = xyxy
-    if not math.isfinite(x1 + y1 + x2 + y2):
+    if not math.isfinite(100 * (abs(x1) + abs(y1) + abs(x2) + abs(y2))):
         return "malformed_box", "The box has a value that is not a finite number."
     if x2 < x1 or y2 < y1:
         return "negative_size", f"The box is {x2 - x1:g} wide and {y2 - y1:g} high."

@@ -5,9 +5,9 @@ import json
 import math
 from typing import Any, ClassVar
 
-from marshmallow import EXCLUDE, Schema, ValidationError, fields, post_dump, post_load, pre_load, validate
+from marshmallow import EXCLUDE, RAISE, Schema, ValidationError, fields, post_dump, post_load, pre_load, validate
 
-from boxaudit_core import geometry, records
+from boxaudit_core import geometry, masks, records
 from boxaudit_core.errors import ImageError, ServiceError
 
 REPORT_VERSION = 1
@@ -20,9 +20,9 @@ MAX_ERRORS_SHOWN = 20
 class BoxField(fields.Field[records.Box]):
     """[x, y, w, h] outside, xyxy inside. A null is a value that is not finite, as JavaScript writes it."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, data_key: str = "bbox", **options: Any) -> None:
         shape = {"type": "array", "items": {"type": ["number", "null"]}, "minItems": 4, "maxItems": 4}
-        super().__init__(data_key="bbox", metadata={"description": "[x, y, w, h] in pixels", **shape}, **options)
+        super().__init__(data_key=data_key, metadata={"description": "[x, y, w, h] in pixels", **shape}, **options)
 
     def _serialize(self, value: records.Box | None, *_: Any, **__: Any) -> Any:
         if value is None:
@@ -62,6 +62,14 @@ class ImageField(fields.Field[bytes]):
             return base64.b64decode("".join(encoded.split()), validate=True)
         except (AttributeError, ValueError) as error:
             raise ValidationError("Must be an image file in base64.") from error
+
+
+class MaskField(fields.Field[str | None]):
+    def _serialize(self, value: str | None, *_: Any, **__: Any) -> Any:
+        return value and json.loads(value)
+
+    def _deserialize(self, value: Any, *_: Any, **__: Any) -> str | None:
+        return masks.mask_text(value)
 
 
 class RecordSchema(Schema):
@@ -104,6 +112,19 @@ class AnnotationSchema(RecordSchema):
     xyxy = BoxField(required=True)
     crowd = fields.Boolean(data_key="iscrowd")
     difficult = fields.Boolean()
+    mask = MaskField(data_key="segmentation", allow_none=True, metadata={"description": "A crowd's, as in COCO."})
+
+
+class ThresholdsSchema(RecordSchema):
+    record = records.Thresholds
+    min_objectness = fields.Float(validate=validate.Range(0, 1))
+    min_score = fields.Float(validate=validate.Range(0, 1))
+    match_iou = fields.Float(validate=validate.Range(0, 1, min_inclusive=False))
+    nms_iou = fields.Float(validate=validate.Range(0, 1))
+    max_proposals = fields.Integer(validate=validate.Range(min=1))
+
+    class Meta:
+        unknown = RAISE
 
 
 class QuerySchema(RecordSchema):
@@ -112,6 +133,7 @@ class QuerySchema(RecordSchema):
     labels = _many(AnnotationSchema, data_key="annotations", metadata={"maxItems": MAX_LABELS})
     name = fields.String(validate=validate.Length(max=1024))
     method = fields.String(validate=validate.OneOf(records.METHODS))
+    thresholds = fields.Nested(ThresholdsSchema)
 
     @pre_load
     def refuse_too_many(self, data: Any, **_: Any) -> Any:
@@ -167,6 +189,7 @@ class InspectionSchema(RecordSchema):
     width = _count()
     height = _count()
     method = _text()
+    calibrated = fields.Boolean(dump_only=True)
     fold = _count()
     score = fields.Float(dump_only=True)
     proposals = _many(ProposalSchema)
@@ -184,7 +207,7 @@ class ClassQualitySchema(RecordSchema):
     record = records.ClassQuality
     name = _text()
     labels = _count()
-    ap50 = _number()
+    ap50 = _number(allow_none=True)
     checked = fields.Boolean(required=True)
 
 
@@ -196,6 +219,7 @@ class ModelInfoSchema(RecordSchema):
     images = _count()
     seed = _count()
     warnings = _names()
+    calibrated = fields.Boolean()
 
 
 class SummarySchema(RecordSchema):
@@ -211,6 +235,7 @@ class ReportSchema(RecordSchema):
     record = records.Report
     dataset = _text()
     method = _text()
+    thresholds = fields.Nested(ThresholdsSchema)
     summary = fields.Nested(SummarySchema, required=True)
     estimated_errors = fields.Dict(fields.String(), fields.Float(), dump_only=True, allow_none=True)
     model = fields.Nested(ModelInfoSchema, required=True)
@@ -218,9 +243,26 @@ class ReportSchema(RecordSchema):
     proposals = _many(ProposalSchema)
     findings = _many(FindingSchema)
 
+
+class KnownErrorSchema(RecordSchema):
+    record = records.KnownError
+    type = _text(validate=validate.OneOf(records.ERROR_TYPES))
+    image = _text()
+    annotation_id = IdField(allow_none=True)
+    xyxy = BoxField(required=True)
+    true_xyxy = BoxField("true_bbox", allow_none=True)
+    true_category = fields.String(allow_none=True)
+
+
+class TruthSchema(RecordSchema):
+    record = records.Truth
+    errors = _many(KnownErrorSchema)
+    labels = fields.Integer(allow_none=True)
+    images = fields.List(fields.String(), allow_none=True)
+
     @post_dump
-    def add_version(self, data: dict[str, Any], **_: Any) -> dict[str, Any]:
-        return {"format_version": REPORT_VERSION, **data}
+    def leave_out_nulls(self, data: dict[str, Any], **_: Any) -> dict[str, Any]:
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class ProblemSchema(Schema):

@@ -17,6 +17,11 @@ def write_atomically(file: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise BoxauditError(f"{folder} is there already and is not an empty folder. Choose another with --out.")
+
+
 def read_versioned(file: Path, newest: int, error: type[BoxauditError]) -> dict[str, Any]:
     try:
         document = json.loads(file.read_bytes())

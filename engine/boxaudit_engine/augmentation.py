@@ -15,7 +15,7 @@ _SIDE = 128
 _SEAM_SHARE = 0.6
 
 
-def warnings(prints: Sequence[Fingerprint], paths: Sequence[Path]) -> list[str]:
+def warnings(prints: Sequence[Fingerprint], paths: Sequence[Path | bytes]) -> list[str]:
     found = []
     originals = len(np.unique(Index(prints, copies_only=True).groups()))
     if originals < 0.6 * len(prints):

@@ -15,27 +15,44 @@ from boxaudit_core.storage import write_atomically
 MAX_BYTES = 8 * 2**30
 
 
+def cache_home() -> Path:
+    user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("BOXAUDIT_CACHE") or user_caches / "boxaudit")
+
+
 class DiskCache:
-    def __init__(self, folder: Path | None = None, max_bytes: int = MAX_BYTES) -> None:
-        user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._folder = folder or Path(os.environ.get("BOXAUDIT_CACHE") or user_caches / "boxaudit") / "features"
+    def __init__(self, folder: Path | None = None, max_bytes: int = MAX_BYTES, max_entry: int = MAX_BYTES) -> None:
+        """Entries over `max_entry` bytes are read if they are there, but not written."""
+        self._folder = folder or cache_home() / "features"
         # Features give away what is in an image, so they are as private as the user can make them.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._max_bytes, self._room, self._lock = max_bytes, 0, threading.Lock()
+        self._max_bytes, self._max_entry, self._room, self._lock = max_bytes, max_entry, 0, threading.Lock()
+
+    def __contains__(self, key: str) -> bool:
+        with suppress(FileNotFoundError):
+            os.utime(self._file(key))
+            return True
+        return False
 
     def get(self, key: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        file = self._folder / f"{key}.safetensors"
         with suppress(FileNotFoundError, SafetensorError):
-            os.utime(file)
-            return load(file.read_bytes())
-        arrays = compute()
+            if key in self:
+                return load(self._file(key).read_bytes())
+        self.put(key, arrays := compute())
+        return arrays
+
+    def put(self, key: str, arrays: dict[str, Array]) -> None:
+        if sum(values.nbytes for values in arrays.values()) > self._max_entry:
+            return
         data = save(arrays)
         with self._lock:
             if self._room < len(data):
                 self._make_room()
             self._room -= len(data)
-        write_atomically(file, data)
-        return arrays
+        write_atomically(self._file(key), data)
+
+    def _file(self, key: str) -> Path:
+        return self._folder / f"{key}.safetensors"
 
     def _make_room(self) -> None:
         """Free a tenth of the cache, so that the folder is seldom listed."""

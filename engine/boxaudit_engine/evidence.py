@@ -12,6 +12,7 @@ import numpy as np
 
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import Size
+from boxaudit_engine.detectors.class_match import ClassMatch
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,24 @@ class SecondStage(Rows):
     reg_loss: Array
 
 
+@dataclass(frozen=True)
+class Subject:
+    """An image to look at. `digest` is the hash of its content."""
+
+    name: str
+    content: Path | bytes
+    digest: str
+    size_wh: Size
+
+
 class View(Protocol):
     """One image as a detector sees it. Making a view is slow and needs no labels; asking it is fast."""
 
     @property
     def size_wh(self) -> Size: ...
+
+    @property
+    def nbytes(self) -> int: ...
 
     @property
     def detections(self) -> Readings: ...
@@ -112,7 +126,7 @@ class View(Protocol):
 
 
 class Detector(Protocol):
-    def view(self, image: Path | bytes, digest: str, size_wh: Size, fold: int) -> View:
+    def view(self, subject: Subject, fold: int) -> View:
         """The image, as seen by the part of the detector that did not train on `fold`."""
 
     def warm_up(self) -> None:
@@ -121,3 +135,13 @@ class Detector(Protocol):
     def settings(self) -> dict[str, Any]: ...
 
     def weights(self) -> dict[str, Array]: ...
+
+
+class OutsideDetector(Detector, Protocol):
+    """One that the user brought, which has classes of its own."""
+
+    kind: str
+    # Changes whenever what it sees in an image would.
+    key: str
+    classes: ClassMatch
+    warnings: Sequence[str]

@@ -4,17 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from boxaudit_core import rules
+from boxaudit_core import groups, rules
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.geometry import Array
-from boxaudit_core.groups import fingerprint_all
 from boxaudit_core.progress import QUIET, Progress
-from boxaudit_core.records import ClassQuality, Dataset, ModelInfo
+from boxaudit_core.records import ClassQuality, Dataset, ModelInfo, Sample
 from boxaudit_engine import augmentation, folds
-from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors.fitted.detector import FittedDetector, canvas_side
-from boxaudit_engine.detectors.pretrained import PretrainedDetector
-from boxaudit_engine.evidence import Detector, View
+from boxaudit_engine.cache import MAX_BYTES, DiskCache
+from boxaudit_engine.detectors.recorded import RecordedDetector
+from boxaudit_engine.evidence import Detector, OutsideDetector, Subject, View
 from boxaudit_engine.labelling import Example, Labelling
 from boxaudit_engine.model import Model
 from boxaudit_engine.quality import class_quality
@@ -25,48 +23,91 @@ from boxaudit_engine.scorer.scorer import Scorer
 MIN_IMAGES, MIN_LABELS = 20, 50
 # Fitting draws at most this many images, and fewer if they are large, so that their features fit the cache.
 MAX_IMAGES, MAX_CELLS = 1500, 2_000_000
+UNCALIBRATED = "Scores are uncalibrated: they rank the suspects, but are not probabilities."
 
 
-def fit(
-    dataset: Dataset,
+def fit(dataset: Dataset, *, seed: int = 0, group_by: str | None = None, progress: Progress = QUIET) -> Model:
+    """Fits a detector, and then its scorer."""
+    from boxaudit_engine.detectors.fitted.detector import FittedDetector, canvas_side
+
+    samples, prints, _ = groups.fingerprint_all(dataset.samples, progress)
+    used = {label.category for sample in samples for label in sample.labels}
+    classes = [name for name in dataset.classes if name in used]
+    subjects, labellings = _labelled(samples, [seen.digest for seen in prints], classes)
+    if lack := _lack(labellings):
+        _require_images(len(samples), dataset)
+        raise DatasetError(
+            f"The dataset is too small to fit on: {lack}. Bring a detector with --model or --predictions, such as "
+            "--model facebook/detr-resnet-50 for everyday objects, or use `boxaudit describe` for the rule checks."
+        )
+    counts = _class_counts(labellings, len(classes))
+    assigned, warnings = folds.assign(prints, counts, group_by, seed)
+    warnings += augmentation.warnings(prints, [subject.content for subject in subjects])
+    examples = list(map(Example, subjects, labellings, assigned.of_image.tolist()))
+    side = canvas_side(examples)
+    examples = [examples[index] for index in bounded_sample(counts, min(MAX_IMAGES, MAX_CELLS // side**2), seed)]
+    detector = FittedDetector.fit(examples, side, len(classes), seed, DiskCache(), progress)
+    quality, scorer = calibrate(detector, examples, classes, None, seed, progress)
+    info = ModelInfo("fitted", quality, folds.FOLDS, len(examples), seed, tuple(warnings))
+    return Model(info, detector, assigned, scorer)
+
+
+def adopt(
+    detector: OutsideDetector,
+    dataset: Dataset | None,
     *,
-    source: str | None = None,
     seed: int = 0,
     group_by: str | None = None,
     progress: Progress = QUIET,
 ) -> Model:
-    """With `source`, a pretrained detector's name or folder, only the scorer is fitted."""
-    pretrained = PretrainedDetector(source, dataset.classes, DiskCache()) if source else None
-    samples, prints, _ = fingerprint_all(dataset.samples, progress)
-    used = set(dataset.classes) if source else {label.category for sample in samples for label in sample.labels}
-    classes = {name: index for index, name in enumerate(name for name in dataset.classes if name in used)}
-    sized = [(sample, sample.path, sample.size_wh) for sample in samples if sample.path and sample.size_wh]
-    labellings = [
-        Labelling.of(sample.labels, rules.screen(sample.labels, size_wh, sample.name)[0], classes, size_wh)
-        for sample, _, size_wh in sized
-    ]
-    _require_enough(labellings, len(dataset.samples))
-    counts = np.array([np.bincount(labels.targets.classes, minlength=len(classes)) for labels in labellings])
-    assigned, warnings = folds.assign(prints, counts, group_by, seed)
-    examples = [
-        Example(path, seen.digest, size_wh, labelling, fold)
-        for (_, path, size_wh), seen, labelling, fold in zip(
-            sized, prints, labellings, assigned.of_image.tolist(), strict=True
+    """Fits a scorer for the user's own detector. With no dataset, or too small a one, it stays uncalibrated."""
+    if dataset is None:
+        return _uncalibrated(detector, f"{UNCALIBRATED} `boxaudit fit` calibrates them on a dataset.")
+    if isinstance(detector, RecordedDetector):
+        samples, prints = (
+            [sample for sample in dataset.samples if detector.covers(sample.name)],
+            list[groups.Fingerprint](),
         )
-    ]
-    warnings += augmentation.warnings(prints, [example.path for example in examples])
-    detector: Detector
-    if pretrained:
-        examples, detector = [examples[index] for index in bounded_sample(counts, MAX_IMAGES, seed)], pretrained
+        digests = [detector.subject(sample.name).digest for sample in samples]
     else:
-        side = canvas_side(examples)
-        examples = [examples[index] for index in bounded_sample(counts, min(MAX_IMAGES, MAX_CELLS // side**2), seed)]
-        detector = FittedDetector.fit(examples, side, len(classes), seed, DiskCache(), progress)
-    quality, scorer = calibrate(
-        detector, examples, list(classes), pretrained.known if pretrained else None, seed, progress
-    )
-    info = ModelInfo("transformers" if source else "fitted", quality, folds.FOLDS, len(examples), seed, tuple(warnings))
+        samples, prints, _ = groups.fingerprint_all(dataset.samples, progress)
+        digests = [seen.digest for seen in prints]
+    subjects, labellings = _labelled(samples, digests, dataset.classes)
+    if lack := _lack(labellings):
+        return _uncalibrated(detector, f"{UNCALIBRATED} The dataset is too small: {lack}.")
+    counts, assigned = _class_counts(labellings, len(dataset.classes)), folds.NO_FOLDS
+    if prints:
+        assigned, _ = folds.assign(prints, counts, group_by, seed)
+    of_image = assigned.of_image.tolist() if prints else map(folds.by_hash, digests)
+    examples = list(map(Example, subjects, labellings, of_image))
+    # The cache holds features in half precision.
+    room = MAX_BYTES * 3 // 2 // detector.view(subjects[0], 0).nbytes
+    examples = [examples[index] for index in bounded_sample(counts, min(MAX_IMAGES, room), seed)]
+    quality, scorer = calibrate(detector, examples, dataset.classes, detector.classes.known, seed, progress)
+    info = ModelInfo(detector.kind, quality, folds.FOLDS, len(examples), seed, tuple(detector.warnings))
     return Model(info, detector, assigned, scorer)
+
+
+def _uncalibrated(detector: OutsideDetector, warning: str) -> Model:
+    known = zip(detector.classes.ours, detector.classes.known.tolist(), strict=True)
+    classes = tuple(ClassQuality(name, 0, None, checked) for name, checked in known)
+    info = ModelInfo(detector.kind, classes, folds.FOLDS, 0, 0, (*detector.warnings, warning), calibrated=False)
+    return Model(info, detector, folds.NO_FOLDS, Scorer.uncalibrated(len(classes)))
+
+
+def _labelled(
+    samples: Sequence[Sample], digests: Sequence[str], classes: Sequence[str]
+) -> tuple[list[Subject], list[Labelling]]:
+    index, subjects, labellings = {name: i for i, name in enumerate(classes)}, [], []
+    for sample, digest in zip(samples, digests, strict=True):
+        if size_wh := sample.size_wh:
+            subjects.append(Subject(sample.name, sample.path or b"", digest, size_wh))
+            labellings.append(Labelling.of(sample.labels, rules.screen(sample.labels, size_wh, "")[0], index, size_wh))
+    return subjects, labellings
+
+
+def _class_counts(labellings: Sequence[Labelling], classes: int) -> Array:
+    return np.array([np.bincount(labels.targets.classes, minlength=classes) for labels in labellings])
 
 
 def calibrate(
@@ -80,7 +121,7 @@ def calibrate(
     """Each image is seen here as an audit sees it: by the head that did not train on it."""
 
     def views(doing: str) -> Iterator[tuple[View, Example]]:
-        return ((detector.view(e.path, e.digest, e.size_wh, e.fold), e) for e in progress.over(examples, doing))
+        return ((detector.view(e.subject, e.fold), e) for e in progress.over(examples, doing))
 
     seen, sure = [], []
     for view, example in views("Measuring quality"):
@@ -93,7 +134,7 @@ def calibrate(
             "The detector finds no class where its labels are. They may not lie on their objects (other "
             "images, other units), or be too few. `boxaudit describe` runs the checks that need no model."
         )
-    population, facts = survey([(e.labelling.targets, e.size_wh) for e in examples], sure, quality)
+    population, facts = survey([(e.labelling.targets, e.subject.size_wh) for e in examples], sure, quality)
     images = ((view, e.labelling.judging(checked), e.fold) for view, e in views("Calibrating"))
     return quality, Scorer(facts, *learn(rehearse(images, len(examples), population, facts, seed), folds.FOLDS, seed))
 
@@ -109,17 +150,16 @@ def bounded_sample(class_counts: Array, limit: int, seed: int) -> Array:
     return np.sort(order[np.argsort(turn, kind="stable")[:limit]])
 
 
-def _require_enough(labellings: Sequence[Labelling], listed: int) -> None:
+def _lack(labellings: Sequence[Labelling]) -> str | None:
     images, labels = (sum(len(one.targets) > 0 for one in labellings), sum(len(one.targets) for one in labellings))
     if images >= MIN_IMAGES and labels >= MIN_LABELS:
-        return
-    if len(labellings) < listed / 2:
+        return None
+    return f"it has {labels} usable labels on {images} images, and fitting needs {MIN_LABELS} on {MIN_IMAGES}"
+
+
+def _require_images(readable: int, dataset: Dataset) -> None:
+    if readable < len(dataset.samples) / 2:
         raise DatasetError(
-            f"Only {len(labellings)} of {listed} images could be found and read. "
+            f"Only {readable} of {len(dataset.samples)} images could be found and read. "
             "Name their folder with --images; `boxaudit describe` lists what is wrong with each."
         )
-    raise DatasetError(
-        f"The dataset is too small to fit on: it has {labels} usable labels on {images} images, and fitting needs "
-        f"{MIN_LABELS} on {MIN_IMAGES}. Use --model with a model that `boxaudit fit` made from a larger dataset "
-        "of these classes, or `boxaudit describe` for the checks that need no model."
-    )

@@ -28,8 +28,15 @@ class Folds:
         """The fold of this image or of its near-duplicate; for a new image, one chosen by its hash."""
         if digest in self._by_digest:
             return self._by_digest[digest]
-        closest = self._index.closest(fingerprint(name, image))
-        return int(digest, 16) % FOLDS if closest is None else int(self.of_image[closest])
+        closest = self._index.closest(fingerprint(name, image)) if self.prints else None
+        return by_hash(digest) if closest is None else int(self.of_image[closest])
+
+
+NO_FOLDS = Folds([], np.zeros(0, dtype=np.int64), None)
+
+
+def by_hash(digest: str) -> int:
+    return int(digest, 16) % FOLDS
 
 
 def assign(

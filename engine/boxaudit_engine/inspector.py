@@ -4,22 +4,25 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from boxaudit_core import geometry, groups, images, rules
 from boxaudit_core.errors import ImageError
-from boxaudit_core.records import Inspection, ModelInfo, Query
-from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.evidence import View
+from boxaudit_core.records import ANY_CLASS, Inspection, Label, ModelInfo, Query
+from boxaudit_engine.detectors.class_match import plain
+from boxaudit_engine.detectors.recorded import RecordedDetector
+from boxaudit_engine.evidence import Subject, View
 from boxaudit_engine.explaining import explain
 from boxaudit_engine.labelling import Labelling
 from boxaudit_engine.model import Model
-from boxaudit_engine.suspects import Suspect, by_loss
+from boxaudit_engine.scorer.scorer import Scorer
+from boxaudit_engine.suspects import PAPER_METHODS, Suspect, by_paper_method
 
-# From 1 to 16 MB each. They make it quick to check an image again after an edit.
-REMEMBERED_VIEWS = 48
+# Views that are kept make it quick to check an image again after an edit. A fitted one is 1 to 16 MB.
+REMEMBERED_VIEWS, REMEMBERED_BYTES = 48, 400 * 2**20
 
 
 class Inspector:
@@ -27,14 +30,17 @@ class Inspector:
         self._model = model
         self._names = [quality.name for quality in model.info.classes]
         self._checked = {q.name: index for index, q in enumerate(model.info.classes) if q.checked}
+        # A detector that no dataset has lent its names is as loose about them as `fit` would have been.
+        self._loosely = {} if model.info.calibrated else {plain(name): i for name, i in self._checked.items()}
+        self._rules = Scorer.uncalibrated(len(self._names))
         self._views: OrderedDict[tuple[str, int], View] = OrderedDict()
         self._lock = threading.Lock()
 
     @classmethod
-    def load(cls, folder: str | Path, cache: DiskCache | None = None) -> "Inspector":
-        model = Model.load(Path(folder), cache)
-        if cache is None:
-            model.detector.warm_up()
+    def load(cls, folder: str | Path) -> "Inspector":
+        """Ready to serve: it answers its first query as quickly as any, and keeps nothing on disk."""
+        model = Model.load(Path(folder))
+        model.detector.warm_up()
         return cls(model)
 
     def model(self) -> ModelInfo:
@@ -46,18 +52,20 @@ class Inspector:
     def inspect(self, query: Query) -> Inspection:
         # Rounded as a request rounds them, so that every interface gives the same answer.
         query = replace(query, labels=tuple(replace(one, xyxy=geometry.rounded(one.xyxy)) for one in query.labels))
+        method, classes = self._model.info.method_for(query.method), self._classes_of(query.labels)
         with self._lock:
             fold, view = self._view(query)
             usable, findings = rules.screen(query.labels, view.size_wh, query.name)
-            labelling = Labelling.of(query.labels, usable, self._checked, view.size_wh)
-            if query.method == "loss":
-                suspects = by_loss(view, labelling.targets)
+            labelling = Labelling.of(query.labels, usable, classes, view.size_wh)
+            if method in PAPER_METHODS:
+                suspects = by_paper_method(method, view, labelling.targets, query.thresholds)
             else:
-                suspects = self._model.scorer.suspects(view, labelling.targets, fold)
-        suspects = sorted((s for s in suspects if self._stands(s, labelling)), key=lambda suspect: -suspect.score)
+                scorer = self._model.scorer if method == "calibrated" else self._rules
+                suspects = scorer.suspects(view, labelling.targets, fold)
+        suspects = sorted(self._standing(suspects, labelling), key=lambda suspect: -suspect.score)
         proposals = tuple(explain(suspect, query, labelling.positions, self._names) for suspect in suspects)
-        unchecked = tuple(sorted({query.labels[i].category for i in usable} - self._checked.keys()))
-        return Inspection(query.name, *view.size_wh, query.method, fold, proposals, tuple(findings), unchecked)
+        unchecked = tuple(sorted({query.labels[i].category for i in usable} - {*classes, ANY_CLASS}))
+        return Inspection(query.name, *view.size_wh, method, fold, proposals, tuple(findings), unchecked)
 
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | ImageError]:
         results: list[Inspection | ImageError] = []
@@ -68,19 +76,26 @@ class Inspector:
                 results.append(error)
         return results
 
+    def _classes_of(self, labels: Sequence[Label]) -> dict[str, int]:
+        names = {label.category for label in labels}
+        indices = {name: self._checked.get(name, self._loosely.get(plain(name))) for name in names}
+        return {name: index for name, index in indices.items() if index is not None}
+
     def _view(self, query: Query) -> tuple[int, View]:
-        digest = groups.digest(query.image)
-        fold = self._model.folds.judge_of(query.name, query.image, digest)
-        view = self._views.pop((digest, fold), None) or self._model.detector.view(
-            query.image, digest, images.read_header(query.image).size_wh, fold
-        )
-        self._views[digest, fold] = view
-        if len(self._views) > REMEMBERED_VIEWS:
+        detector = self._model.detector
+        if isinstance(detector, RecordedDetector):
+            subject = detector.subject(query.name)
+        else:
+            size_wh = images.read_header(query.image).size_wh
+            subject = Subject(query.name, query.image, groups.digest(query.image), size_wh)
+        fold = self._model.folds.judge_of(query.name, query.image, subject.digest)
+        view = self._views.pop((subject.digest, fold), None) or detector.view(subject, fold)
+        self._views[subject.digest, fold] = view
+        while len(self._views) > REMEMBERED_VIEWS or sum(v.nbytes for v in self._views.values()) > REMEMBERED_BYTES:
             self._views.popitem(last=False)
         return fold, view
 
-    def _stands(self, suspect: Suspect, labelling: Labelling) -> bool:
-        if suspect.target is not None:
-            return True
-        excused = labelling.excuses(suspect.boxes, np.array([suspect.seen]))[0]
-        return self._names[suspect.seen] in self._checked and not excused
+    def _standing(self, suspects: list[Suspect], labelling: Labelling) -> list[Suspect]:
+        found = [s for s in suspects if s.target is None and self._names[s.seen] in self._checked]
+        excused = labelling.excuses(geometry.stack(s.boxes[0] for s in found), np.array([s.seen for s in found]))
+        return [*(suspect for suspect in suspects if suspect.target is not None), *compress(found, ~excused)]

@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from boxaudit_core.geometry import Array, iou, nms
+from boxaudit_core.records import PAPER_THRESHOLDS, Thresholds
 from boxaudit_engine.evidence import FirstStage, Rows, Targets, View
-
-MIN_OBJECTNESS = 0.25
-NMS_IOU = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,28 +23,32 @@ class BoxLosses(Rows):
     def total(self) -> Array:
         return np.nansum(self.terms, axis=1)
 
+    def from_score(self, detection_score: float) -> "BoxLosses":
+        return self[self.probabilities[:, :-1].max(1) >= detection_score]
 
-def inspect_losses(view: View, targets: Targets) -> BoxLosses:
+
+def inspect_losses(view: View, targets: Targets, thresholds: Thresholds = PAPER_THRESHOLDS) -> BoxLosses:
     """The proposals and the injected labels that survive suppression by loss, highest loss first."""
-    proposals = view.first_stage(targets, MIN_OBJECTNESS)
-    proposals = proposals[nms(proposals.xyxy, np.nan_to_num(proposals.cls_loss + proposals.reg_loss), NMS_IOU)]
-    boxes = _second_stage(view, targets, proposals) + label_losses(view, targets)
-    return boxes[nms(boxes.xyxy, boxes.total, NMS_IOU)]
+    proposals = view.first_stage(targets, thresholds.min_objectness)
+    kept = nms(proposals.xyxy, np.nan_to_num(proposals.cls_loss + proposals.reg_loss), thresholds.nms_iou)
+    boxes = proposal_losses(view, targets, proposals[kept[: thresholds.max_proposals]]) + label_losses(view, targets)
+    boxes = boxes.from_score(thresholds.min_score)
+    return boxes[nms(boxes.xyxy, boxes.total, thresholds.nms_iou)]
 
 
 def label_losses(view: View, targets: Targets) -> BoxLosses:
     """Each label, injected as a proposal."""
-    return replace(_second_stage(view, targets, view.first_stage_of(targets)), target=np.arange(len(targets)))
+    return replace(proposal_losses(view, targets, view.first_stage_of(targets)), target=np.arange(len(targets)))
 
 
 def detection_losses(view: View, targets: Targets, xyxy: Array) -> BoxLosses:
     """Each detection, with the first-stage terms of the proposal that most likely led to it."""
     proposals = view.first_stage(targets, 0)
     source = (iou(xyxy, proposals.xyxy) ** 2 * proposals.objectness).argmax(1)
-    return _second_stage(view, targets, replace(proposals[source], xyxy=xyxy))
+    return proposal_losses(view, targets, replace(proposals[source], xyxy=xyxy))
 
 
-def _second_stage(view: View, targets: Targets, first: FirstStage) -> BoxLosses:
+def proposal_losses(view: View, targets: Targets, first: FirstStage) -> BoxLosses:
     second = view.second_stage(first.xyxy, targets)
     terms = np.stack([first.cls_loss, first.reg_loss, second.cls_loss, second.reg_loss], axis=1)
     return BoxLosses(second.xyxy, second.probabilities, second.match, terms)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from lightgbm.basic import LightGBMError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
@@ -16,8 +15,6 @@ from boxaudit_core.groups import Fingerprint
 from boxaudit_core.records import ModelInfo
 from boxaudit_core.schemas import ModelInfoSchema
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors.fitted.detector import FittedDetector
-from boxaudit_engine.detectors.pretrained import PretrainedDetector
 from boxaudit_engine.evidence import Detector
 from boxaudit_engine.folds import Folds
 from boxaudit_engine.model_folder import (
@@ -31,6 +28,7 @@ from boxaudit_engine.model_folder import (
     require_free,
 )
 from boxaudit_engine.scorer.scorer import Scorer
+from boxaudit_engine.sources import stored_detector
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Model:
         files = {
             DESCRIPTION: json.dumps(description, indent=1).encode(),
             IMAGES: json.dumps(seen).encode(),
-            THUMBNAILS: save({"thumbnails": np.stack([p.thumbnail for p in prints])}),
+            THUMBNAILS: save({"thumbnails": np.array([p.thumbnail for p in prints], dtype=np.uint8)}),
             SCORER: json.dumps(self.scorer.to_json()).encode(),
             WEIGHTS: save(self.detector.weights()),
         }
@@ -76,13 +74,10 @@ class Model:
             thumbnails = load_file(folder / THUMBNAILS)["thumbnails"]
             prints = [Fingerprint(name, digest, t) for (name, digest, _), t in zip(seen, thumbnails, strict=True)]
             folds = Folds(prints, np.array([fold for _, _, fold in seen]), description["group_by"])
-            classes = [known.name for known in info.classes]
-            detector: Detector
-            if info.detector == "fitted":
-                weights = load_file(folder / WEIGHTS)
-                detector = FittedDetector.from_weights(weights, description["side"], len(classes), info.folds, cache)
-            else:
-                detector = PretrainedDetector(description["source"], classes, cache)
-            return cls(info, detector, folds, Scorer.from_json(json.loads((folder / SCORER).read_bytes())))
-        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError, LightGBMError) as error:
+            detector = stored_detector(info, description, load_file(folder / WEIGHTS), cache)
+            scorer = Scorer.uncalibrated(len(info.classes))
+            if info.calibrated:
+                scorer = Scorer.from_json(json.loads((folder / SCORER).read_bytes()))
+            return cls(info, detector, folds, scorer)
+        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise ModelError(f"The model in {folder} is damaged: {error}") from error

@@ -1,6 +1,5 @@
 """The files of a model folder: JSON and safetensors, and nothing that can run. This needs no torch."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +24,6 @@ def read_description(folder: Path) -> tuple[ModelInfo, dict[str, Any]]:
         return ModelInfoSchema().load(description), description
     except ValidationError as error:
         raise ModelError(f"The model in {folder} is damaged: {error}") from error
-
-
-def detector_source(model: str | Path) -> str | None:
-    """The name or folder of a `transformers` detector, or None if `model` is a model folder."""
-    path = Path(model)
-    by_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(model)) and not Path(path.parts[0]).exists()
-    if by_name or (path / "config.json").is_file():
-        return str(model)
-    read_description(path)
-    return None
 
 
 def require_free(folder: Path) -> None:

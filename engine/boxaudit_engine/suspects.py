@@ -1,11 +1,12 @@
-"""What a method returns for one image, and the loss method's way of naming each box's fault."""
+"""What a method returns for one image, and the paper's methods' way of naming each box's fault."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from boxaudit_core.geometry import Array, best_match, iou, paired_iou
-from boxaudit_core.records import ErrorType
+from boxaudit_core.records import ErrorType, Method, Thresholds
+from boxaudit_engine import baselines
 from boxaudit_engine.evidence import Targets, View
 from boxaudit_engine.losses import inspect_losses
 
@@ -31,15 +32,28 @@ class Suspect:
     twin: int | None = None
 
 
-def by_loss(view: View, targets: Targets) -> list[Suspect]:
-    boxes, given = inspect_losses(view, targets), view.read(targets.xyxy)
+def by_loss(view: View, targets: Targets, thresholds: Thresholds) -> baselines.Ranked:
+    boxes = inspect_losses(view, targets, thresholds)
+    return boxes, boxes.total
+
+
+PAPER_METHODS = {
+    "loss": by_loss,
+    "score": baselines.by_detection_score,
+    "entropy": baselines.by_entropy,
+    "pd": baselines.by_probability_differential,
+}
+
+
+def by_paper_method(method: Method, view: View, targets: Targets, thresholds: Thresholds) -> list[Suspect]:
+    (boxes, scores), given = PAPER_METHODS[method](view, targets, thresholds), view.read(targets.xyxy)
     settled = view.read(view.read(given.refined).refined)
     adrift = paired_iou(targets.xyxy, settled.xyxy) < FITS_IOU
     nearest, overlap = best_match(iou(boxes.xyxy, targets.xyxy) * adrift)
     about = np.where(boxes.target >= 0, boxes.target, np.where(overlap >= NEAR_IOU, nearest, -1))
     suspects, named = [], set()
     for row, target in enumerate(about.tolist()):
-        score, terms = float(boxes.total[row]), boxes.terms[row]
+        score, terms = float(scores[row]), boxes.terms[row]
         if target < 0:
             p = boxes.probabilities[row]
             suspects.append(Suspect(None, "missing", score, boxes.xyxy[[row]], int(p[:-1].argmax()), p, terms))

@@ -45,7 +45,7 @@ class Handler:
 def _decode(request: dict[str, Any]) -> Any:
     """TorchServe hands over a body, or each part of a form, as bytes, text or parsed JSON, by its content type."""
     parts = {name: bytes(part) if isinstance(part, bytearray) else part for name, part in request.items()}
-    for name in ("body", "annotations"):
+    for name in ("body", "annotations", "thresholds"):
         if isinstance(parts.get(name), bytes | str):
             parts[name] = schemas.parse_json(parts[name], name)
     return parts.get("body", parts)

@@ -71,8 +71,7 @@ def _json_body() -> Any:
 def _form_body() -> dict[str, Any]:
     body: dict[str, Any] = request.form.to_dict()
     body |= {part: request.files[part].read() for part in ("image", "annotations") if part in request.files}
-    if "annotations" in body:
-        body["annotations"] = schemas.parse_json(body["annotations"], "annotations")
+    body |= {part: schemas.parse_json(body[part], part) for part in ("annotations", "thresholds") if part in body}
     if "image" in request.files:
         body.setdefault("name", request.files["image"].filename or "")
     return body

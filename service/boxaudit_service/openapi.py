@@ -28,6 +28,7 @@ def document() -> dict[str, Any]:
         annotations={"type": "string", "description": "The list of annotations, as JSON."},
         name={"type": "string"},
         method={"type": "string", "enum": list(METHODS)},
+        thresholds={"type": "string", "description": "The thresholds of the paper's methods, as JSON."},
     )
     batch = _object(["items"], items={"type": "array", "items": "Query", "minItems": 1, "maxItems": schemas.MAX_BATCH})
     results = _object(["results"], results={"type": "array", "items": {"oneOf": ["Inspection", "Problem"]}})

@@ -3,18 +3,26 @@
 from dataclasses import replace
 from pathlib import Path
 
+from boxaudit_core.bulk import no_garbage_collection
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.formats import coco, voc, yolo
+from boxaudit_core.formats import bdd100k, coco, cvat, kitti, label_studio, labelme, voc, yolo
+from boxaudit_core.formats.recognising import label_files
 from boxaudit_core.formats.source import Source, read_names
 from boxaudit_core.records import Dataset
 
 READERS = {
-    "coco": (coco.label_files, coco.read),
-    "yolo": (yolo.label_files, yolo.read),
-    "voc": (voc.label_files, voc.read),
+    "coco": coco.read,
+    "yolo": yolo.read,
+    "voc": voc.read,
+    "kitti": kitti.read,
+    "bdd100k": bdd100k.read,
+    "cvat": cvat.read,
+    "label-studio": label_studio.read,
+    "labelme": labelme.read,
 }
 
 
+@no_garbage_collection()
 def read_dataset(
     path: str | Path,
     images: str | Path | None = None,
@@ -32,14 +40,14 @@ def read_dataset(
         Path(path).absolute(), Path(images).absolute() if images else None, read_names(Path(names)) if names else None
     )
     tried = [format] if format else list(READERS)
-    found = {name: files for name in tried if (files := READERS[name][0](source))}
+    found = {name: files for name, files in label_files(source).items() if name in tried}
     if not found:
         raise DatasetError(f"Found no labels in {path}. Looked for these formats: {', '.join(tried)}.")
     if len(found) > 1:
         examples = ", ".join(f"{name} ({source.relative(files[0])})" for name, files in found.items())
         raise DatasetError(f"{path} holds labels in several formats: {examples}. Choose one with --format.")
     ((chosen, files),) = found.items()
-    dataset = READERS[chosen][1](source, files)
+    dataset = READERS[chosen](source, files)
     return dataset if split is None else _only(dataset, split)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import ImageError
-from boxaudit_core.records import Dataset, Finding, Label, Sample, Size
+from boxaudit_core.formats.source import Source
+from boxaudit_core.records import Dataset, Finding, Label, LabelId, Sample, Size
 from boxaudit_core.rules import finding
 
 
@@ -19,15 +20,26 @@ def declared_size(width: Any, height: Any) -> Size | None:
         return None
 
 
+def plain_id(id: Any, position: int) -> LabelId:
+    """A record's own id as a whole number or text, or else its position."""
+    if type(id) in (int, str):
+        return id
+    return position if id is None else str(int(id) if isinstance(id, float) and id.is_integer() else id)
+
+
 class Builder:
-    def __init__(self, format: str) -> None:
-        self.format = format
+    def __init__(self, format: str, source: Source) -> None:
+        self.format, self._root = format, source.root
         self.samples: list[Sample] = []
         self.findings: list[Finding] = []
         self.counts: Counter[str] = Counter()
 
     def note(self, code: str, message: str, image: str | None, file: str | None, place: str | None = None) -> None:
         self.findings.append(finding(code, message, image, file, place))
+
+    def unreadable(self, message: str, image: str | None, file: str | None) -> None:
+        self.note("unreadable_labels", message, image, file)
+        self.counts["unreadable_label_files"] += 1
 
     def add(
         self,
@@ -37,28 +49,43 @@ class Builder:
         *,
         file: str | None,
         split: str | None,
+        place: str | None = None,
         declared_wh: Size | None = None,
         fractions: bool = False,
+        ids: Sequence[str] = (),
     ) -> None:
         """Add one image. With `fractions`, the boxes are shares of its width and height."""
-        header = self._header(name, path, file)
+        header, turned = self._header(name, path, file), 1
         size_wh = header.size_wh if header else declared_wh if declared_wh and min(declared_wh) > 0 else None
         if header and fractions:
             labels = [replace(label, xyxy=geometry.scaled(label.xyxy, header.size_wh)) for label in labels]
         elif header and declared_wh == header.stored_wh != size_wh:
-            turn = header.stored_wh, header.orientation
-            labels = [replace(label, xyxy=geometry.oriented(label.xyxy, *turn)) for label in labels]
+            stored_wh, turned = header.stored_wh, header.orientation
+            labels = [replace(label, xyxy=geometry.oriented(label.xyxy, stored_wh, turned)) for label in labels]
             message = "The labels were drawn without the image's EXIF rotation, and were turned to match it."
             self.note("labels_unrotated", message, name, file)
         elif header and declared_wh and declared_wh != size_wh:
             message = "Declared as {} x {}, but the image is {} x {}.".format(*declared_wh, *header.size_wh)
             self.note("size_mismatch", message, name, file)
-        self.samples.append(Sample(name, path if header else None, size_wh, tuple(labels), split))
+        where = tuple(ids), file, place, turned
+        self.samples.append(Sample(name, path if header else None, size_wh, tuple(labels), split, *where))
 
-    def finish(self, declared_classes: Iterable[str] = ()) -> Dataset:
+    def finish(self, declared_classes: Iterable[tuple[str, str]] = ()) -> Dataset:
+        """Each declared class comes as its id and its name."""
+        declared = [pair for pair in dict.fromkeys(declared_classes) if pair[1]]
         used = {label.category for sample in self.samples for label in sample.labels}
-        classes = tuple(name for name in dict.fromkeys([*declared_classes, *sorted(used)]) if name)
-        return Dataset(self.format, classes, tuple(self.samples), tuple(self.findings), dict(+self.counts))
+        classes = tuple(name for name in dict.fromkeys([*(name for _, name in declared), *sorted(used)]) if name)
+        class_ids = dict(declared) if declared and len(dict(declared)) == len(declared) else None
+        found = self._named_apart(), tuple(self.findings), dict(+self.counts)
+        return Dataset(self.format, classes, *found, class_ids, self._root)
+
+    def _named_apart(self) -> tuple[Sample, ...]:
+        """Proposals and fixes find their image by its name, so no two may share one."""
+        samples = self.samples
+        for prefix in (lambda sample: sample.file, lambda sample: sample.place):
+            uses = Counter(sample.name for sample in samples)
+            samples = [replace(s, name=f"{prefix(s)}:{s.name}") if uses[s.name] > 1 else s for s in samples]
+        return tuple(samples)
 
     def _header(self, name: str, path: Path | None, file: str | None) -> images.Header | None:
         if path is None:

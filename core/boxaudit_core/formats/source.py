@@ -1,5 +1,6 @@
 """Where a dataset's files are, and which image on disk a label file means."""
 
+import json
 import os
 import re
 import unicodedata
@@ -16,7 +17,7 @@ from boxaudit_core.errors import DatasetError
 from boxaudit_core.images import SUFFIXES
 
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train|valid|val|test)(?:ing|ation)?(?![a-z])", re.IGNORECASE)
-_LABEL_FOLDERS = {"annotation", "annotations", "label", "labels"}
+_LABEL_FOLDERS = {"annotation", "annotations", "label", "label_2", "labels"}
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,10 @@ class ImageFinder:
 
     def _find(self, name: str, label_file: Path) -> tuple[Path | None, tuple[int, ...]]:
         *folders, base = name.replace("\\", "/").split("/")
-        stems = {_folded(base), _folded(Path(base).stem)}
+        stems = {_folded(base), _folded(base.rpartition(".")[0] or base)}
         candidates = [image for stem in stems for image in self._by_stem.get(stem, [])]
+        if not candidates:
+            return None, ()
         hints = {_folded(word) for word in (*label_file.parent.parts, *label_file.stem.split("_"))}
         fits = {
             image: (
@@ -129,6 +132,18 @@ def read_text(file: Path) -> str:
         raise DatasetError(f"{file.name} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
     except OSError as error:
         raise DatasetError(f"{file} cannot be read: {error.strerror}.") from error
+
+
+def numbered_lines(file: Path) -> list[tuple[int, str]]:
+    numbered = enumerate(map(str.strip, read_text(file).splitlines()), 1)
+    return [(number, line) for number, line in numbered if line and not line.startswith("#")]
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DatasetError(f"{file} is not valid JSON: {error}.") from error
 
 
 def read_yaml(file: Path) -> Any:

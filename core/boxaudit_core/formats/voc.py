@@ -1,6 +1,5 @@
 """Pascal VOC: one XML file for each image, matched to it by the XML file's own name."""
 
-import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,20 +8,11 @@ from boxaudit_core.formats.builder import Builder, declared_size
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_text, split_in
 from boxaudit_core.records import Dataset, Label
 
-_CORNERS = ("xmin", "ymin", "xmax", "ymax")
-
-
-def label_files(source: Source) -> list[Path]:
-    """Once one XML file is VOC, so are those beside it: a broken one must be reported, not passed over."""
-    files, folders = source.with_suffix(".xml"), set()
-    for file in files:
-        if file.parent not in folders and re.search(rb"<annotation[\s>]", file.read_bytes()[:2000]):
-            folders.add(file.parent)
-    return [file for file in files if file.parent in folders]
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read(source: Source, files: list[Path]) -> Dataset:
-    builder, splits = Builder("voc"), _splits(source.root / "ImageSets" / "Main")
+    builder, splits = Builder("voc", source), _splits(source.root / "ImageSets" / "Main")
     finder = ImageFinder(images_below(source.image_root))
     paths = finder.find_all([(file.stem, file) for file in files])
     taken = set(paths)
@@ -31,10 +21,7 @@ def read(source: Source, files: list[Path]) -> Dataset:
         try:
             root = ElementTree.parse(file).getroot()
         except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
-            builder.note(
-                "unreadable_labels", f"Not valid XML: {error}.", source.image_name(path) if path else None, label_file
-            )
-            builder.counts["unreadable_label_files"] += 1
+            builder.unreadable(f"Not valid XML: {error}.", source.image_name(path) if path else None, label_file)
             continue
         declared_name = root.findtext("filename", "").strip()
         if path is None and (named := finder.find_all([(declared_name, file)])[0]) not in taken:
@@ -61,15 +48,16 @@ def _splits(folder: Path) -> dict[str, str]:
 
 def _label(element: ElementTree.Element, position: int, file: str) -> Label:
     category, xyxy, fault = element.findtext("name", "").strip(), geometry.NO_BOX, None
-    corners = [element.findtext(f"bndbox/{corner}", "").strip() for corner in _CORNERS]
+    corners = [element.findtext(f"bndbox/{corner}", "").strip() for corner in CORNERS]
     try:
         x1, y1, x2, y2 = map(float, corners)
     except ValueError:
-        fault = "malformed_box", f"Wanted numbers for {', '.join(_CORNERS)}, got {corners!r:.80}."
+        fault = "malformed_box", f"Wanted numbers for {', '.join(CORNERS)}, got {corners!r:.80}."
     else:
         if category:
             xyxy = x1, y1, x2, y2
         else:
             fault = "unknown_class", "The object has no name."
     difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
-    return Label(position, category, xyxy, False, difficult, file, f"object {position + 1}", fault)
+    shaped = element.find("polygon") is not None
+    return Label(position, category, xyxy, False, difficult, file, f"object {position + 1}", fault, shaped)

@@ -1,7 +1,9 @@
 """YOLO: one text file for each image, with a class number and fractions of the image on each line."""
 
+import math
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,14 @@ from boxaudit_core.formats.source import (
     Source,
     files_below,
     images_below,
+    numbered_lines,
     read_names,
-    read_text,
     read_yaml,
     split_in,
 )
 from boxaudit_core.records import Dataset, Label
 
-_LABEL_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*\d[\d.]*(?:[ \t,]+[-+.\deE]+){4}", re.MULTILINE)
+LABEL_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*\d[\d.]*(?:[ \t,]+[-+.\deE]+){4}", re.MULTILINE)
 _NOT_LABELS = re.compile(r"classes|_?darknet|labels|labelmap|readme.*|licen[cs]e|train|val|valid|test", re.IGNORECASE)
 _NAME_FILES = re.compile(r"classes\.txt|.*\.names|.*\.labels", re.IGNORECASE)
 
@@ -31,15 +33,15 @@ def label_files(source: Source) -> list[Path]:
     if configs := [file for file in yamls if re.search(rb"\bnames[\"']?\s*:", file.read_bytes())]:
         depth = min(len(file.parts) for file in configs)
         return [file for file in configs if len(file.parts) == depth]
-    return next(([file] for file in source.with_suffix(".txt") if _LABEL_LINE.search(file.read_bytes())), [])
+    return next(([file] for file in source.with_suffix(".txt") if LABEL_LINE.search(file.read_bytes())), [])
 
 
 def read(source: Source, files: list[Path]) -> Dataset:
     if len(files) > 1:
         raise DatasetError(f"Several files describe a dataset: {', '.join(map(source.relative, files))}. Name one.")
-    builder, described = Builder("yolo"), files[0].suffix.lower() != ".txt"
+    builder, described = Builder("yolo", source), files[0].suffix.lower() != ".txt"
     config = read_yaml(files[0]) if described else {}
-    names = source.names or (read_names(files[0]) if described else _names_nearby(source))
+    names = source.names or (read_names(files[0]) if described else names_nearby(source))
     splits = {} if source.images else _listed_images(config, files[0], builder)
     images = list(splits) or images_below(source.image_root)
     label_of, orphans = _pair(images, source, bool(splits))
@@ -50,29 +52,37 @@ def read(source: Source, files: list[Path]) -> Dataset:
             if images
             else f"Found no images in {source.image_root}. Name their folder with --images."
         )
+    folders = {image.parent: file.parent for image, file in label_of.items()}
     entries = [(image, label_of.get(image)) for image in images]
     for image, file in [*entries, *((None, orphan) for orphan in orphans)]:
         label_file = source.relative(file) if file else None
         name = source.image_name(image) if image else str(label_file)
         try:
-            lines = _lines(file) if file else []
+            records = numbered_lines(file) if file else []
         except DatasetError as error:
-            builder.note("unreadable_labels", str(error), name, label_file)
-            builder.counts["unreadable_label_files"] += 1
+            builder.unreadable(str(error), name, label_file)
             continue
-        if not lines:
+        if not records:
             builder.counts["empty_label_files" if file else "images_without_label_file"] += 1
         labels = [
             _label(line, position, names, "kpt_shape" in config, label_file, f"line {number}")
-            for position, (number, line) in enumerate(lines)
+            for position, (number, line) in enumerate(records)
         ]
         split = (image and splits.get(image)) or split_in(name.rpartition("/")[0])
-        builder.add(name, image, labels, file=label_file, split=split, fractions=True)
+        home = label_file or source.relative(_new_place(image or Path(), folders))
+        builder.add(name, image, labels, file=home, split=split, fractions=True)
     _refuse_pixels([label for sample in builder.samples for label in sample.labels])
-    return builder.finish(names or ())
+    numbers = sorted({label.category for sample in builder.samples for label in sample.labels} - {""})
+    read = builder.finish([(str(i), name) for i, name in enumerate(names)] if names else [(n, n) for n in numbers])
+    shape = re.findall(r"\d+", str(config.get("kpt_shape", "")))
+    return replace(read, keypoint_values=math.prod(map(int, shape)) if shape else 0)
 
 
-def _names_nearby(source: Source) -> tuple[str, ...] | None:
+def may_hold_labels(file: Path) -> bool:
+    return file.suffix.lower() == ".txt" and not _NOT_LABELS.fullmatch(file.stem)
+
+
+def names_nearby(source: Source) -> tuple[str, ...] | None:
     nearby = [*source.files, *sorted(source.root.iterdir())]
     configs = [file for file in nearby if file.name in ("data.yaml", "dataset.yaml")]
     lists = {
@@ -104,7 +114,7 @@ def _listed_images(config: dict[str, Any], file: Path, builder: Builder) -> dict
 
 def _images_in_list(file: Path, base: Path, builder: Builder) -> list[Path]:
     images = []
-    for number, line in _lines(file):
+    for number, line in numbered_lines(file):
         if image := _locate(line, file.parent, "") or _locate(line, base, ""):
             images.append(image)
         else:
@@ -129,6 +139,12 @@ def _usual_place(image: Path) -> Path:
     return Path(*parts)
 
 
+def _new_place(image: Path, folders: dict[Path, Path]) -> Path:
+    """For an image with no label file: with the labels of the images beside it."""
+    usual = _usual_place(image)
+    return folders[image.parent] / usual.name if image.parent in folders else usual
+
+
 def _pair(images: list[Path], source: Source, listed: bool) -> tuple[dict[Path, Path], list[Path]]:
     """Each image's label file, and the label files that have no image."""
     # With --images, labels that lie beside those images belong to some other labelling.
@@ -138,11 +154,7 @@ def _pair(images: list[Path], source: Source, listed: bool) -> tuple[dict[Path, 
         if (file := _usual_place(image)).is_file() and (not source.images or file.is_relative_to(source.folder))
     }
     used = set(label_of.values())
-    spare = [
-        file
-        for file in files_below(source.folder)
-        if file.suffix.lower() == ".txt" and file not in used and not _NOT_LABELS.fullmatch(file.stem)
-    ]
+    spare = [file for file in files_below(source.folder) if may_hold_labels(file) and file not in used]
     folders = {file.parent for file in used}
     if listed and folders:
         folders |= {_usual_place(image).parent for image in images}
@@ -152,14 +164,9 @@ def _pair(images: list[Path], source: Source, listed: bool) -> tuple[dict[Path, 
     for file, image in zip(spare, finder.find_all([(file.stem, file) for file in spare]), strict=True):
         if image and image not in label_of:
             label_of[image] = file
-        elif _LABEL_LINE.search(file.read_bytes()):
+        elif LABEL_LINE.search(file.read_bytes()):
             orphans.append(file)
     return label_of, orphans
-
-
-def _lines(file: Path) -> list[tuple[int, str]]:
-    numbered = enumerate(map(str.strip, read_text(file).splitlines()), 1)
-    return [(number, line) for number, line in numbered if line and not line.startswith("#")]
 
 
 def _label(
@@ -173,7 +180,8 @@ def _label(
     except ValueError:
         return faulty("malformed_box", f"Wanted numbers with spaces between them, got {line!r:.60}.")
     # A fifth value is a confidence or a track id.
-    if len(values) in (4, 5) or (keypoints and len(values) > 4):
+    boxed = len(values) in (4, 5) or (keypoints and len(values) > 4)
+    if boxed:
         values = values[:4]
         xyxy = geometry.from_cxcywh(values)
     elif len(values) >= 6:
@@ -185,7 +193,8 @@ def _label(
         return faulty("pixel_values", f"Wanted fractions of the image from 0 to 1, got {line!r:.60}.")
     if not number.is_integer() or number < 0 or (names and not (number < len(names) and names[int(number)])):
         return faulty("unknown_class", f"No class has the number {number:g}.")
-    return Label(position, names[int(number)] if names else str(int(number)), xyxy, file=file, place=place)
+    category = names[int(number)] if names else str(int(number))
+    return Label(position, category, xyxy, file=file, place=place, shaped=not boxed)
 
 
 def _refuse_pixels(labels: list[Label]) -> None:

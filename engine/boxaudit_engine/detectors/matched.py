@@ -21,6 +21,7 @@ class MatchedView:
         """`probabilities` is (Q, C + 1), and Q is at least 1."""
         self.size_wh, self._xyxy, self._probabilities, self._appearance = size_wh, xyxy, probabilities, appearance
         self._foreground = 1 - probabilities[:, -1]
+        self.nbytes = 2 * (xyxy.nbytes + probabilities.nbytes + appearance.nbytes)
 
     @cached_property
     def detections(self) -> Readings:

@@ -1,87 +1,114 @@
-"""A `transformers` detector of DETR's kind, by name or folder, for the classes that it already knows."""
+"""A `transformers` detector, by name or folder, for the classes that it already knows."""
 
 import hashlib
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import ModelError
 from boxaudit_core.geometry import Array
-from boxaudit_core.records import Size
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors.fitted.backbone import device
+from boxaudit_engine.detectors import hardware
+from boxaudit_engine.detectors.class_match import ClassMatch
 from boxaudit_engine.detectors.matched import MatchedView
-from boxaudit_engine.evidence import View
+from boxaudit_engine.evidence import Subject, View
 
-# Those whose last class is "no object". Others score each class apart, and would be misread.
-MODEL_TYPES = ("detr", "table-transformer", "yolos")
 _DECODE_PIXELS = 1333
 
 
 class PretrainedDetector:
-    def __init__(self, source: str, classes: Sequence[str], cache: DiskCache | None) -> None:
-        self._source = str(Path(source).resolve()) if Path(source).is_dir() else source
-        self._processor, self._model = _load(self._source)
-        self._cache = cache
-        weights = hashlib.sha256()
-        for values in self._model.state_dict().values():
-            weights.update(values.cpu().contiguous().numpy().tobytes())
-        self._key = hashlib.sha256(weights.digest() + self._processor.to_json_string().encode()).hexdigest()[:24]
+    kind = "transformers"
+    warnings: Sequence[str] = ()
+
+    def __init__(
+        self,
+        source: str,
+        classes: Sequence[str] | None,
+        mapping: Mapping[str, str],
+        cache: DiskCache | None,
+        revision: str | None = None,
+    ) -> None:
+        """`revision` pins the weights: a commit for a name, and a hash of the files for a folder."""
+        self._mapping, self._cache = dict(mapping), cache
+        if Path(source).is_dir():
+            self._source, self._revision = str(Path(source).resolve()), _folder_digest(Path(source))
+            if revision not in (None, self._revision):
+                raise ModelError(f"The detector in {source} has changed since it was calibrated. Run `fit` again.")
+            self._processor, self._model, _ = _load(self._source, None)
+        else:
+            self._source = source
+            self._processor, self._model, self._revision = _load(source, revision)
+        settings = self._source, self._revision, self._processor.to_json_string()
+        self.key = hashlib.sha256(repr(settings).encode()).hexdigest()[:24]
         config = self._model.config
-        theirs = [_plain(config.id2label[index]) for index in range(config.num_labels)]
-        self._to_ours = np.array([[name == _plain(ours) for ours in classes] for name in theirs], dtype=np.float64)
-        self.known: Array = self._to_ours.sum(0) > 0
-        if not self.known.any():
-            raise ModelError(f"{source} knows none of the dataset's classes by name. It knows: {', '.join(theirs)}.")
+        self.classes = ClassMatch.of([config.id2label[index] for index in range(config.num_labels)], classes, mapping)
 
-    def view(self, image: Path | bytes, digest: str, size_wh: Size, fold: int) -> View:
+    def view(self, subject: Subject, fold: int) -> View:
         def compute() -> dict[str, Array]:
-            return self._outputs(image)
+            return self._outputs(subject.content)
 
-        outputs = self._cache.get(f"{digest}-{self._key}", compute) if self._cache else compute()
+        outputs = self._cache.get(f"{subject.digest}-{self.key}", compute) if self._cache else compute()
+        size_wh, probabilities = subject.size_wh, self.classes.translated(outputs["probabilities"])
         xyxy = geometry.stack(geometry.scaled(geometry.from_cxcywh(box), size_wh) for box in outputs["boxes"].tolist())
-        # What it sees of classes that the dataset does not label is background here.
-        ours = outputs["probabilities"][:, :-1] @ self._to_ours
-        probabilities = np.column_stack([ours, np.maximum(1 - ours.sum(1), 0)])
         return MatchedView(size_wh, geometry.clip(xyxy, size_wh), probabilities, outputs["appearance"])
 
     @torch.inference_mode()
     def _outputs(self, image: Path | bytes) -> dict[str, Array]:
         inputs = self._processor(images=images.decode(image, at_least=_DECODE_PIXELS), return_tensors="pt")
-        out = self._model(inputs["pixel_values"].to(device(), memory_format=torch.channels_last))
-        states = out.last_hidden_state[0, -out.logits.shape[1] :]
+        out = self._model(inputs["pixel_values"].to(hardware.device(), memory_format=torch.channels_last))
+        logits, states = out.logits[0], out.last_hidden_state[0, -out.logits.shape[1] :]
+        if logits.shape[1] > self._model.config.num_labels:
+            probabilities = logits.softmax(1)
+        else:
+            # With no class for "no object", each is scored apart. The highest score is the belief in an object.
+            scores = logits.sigmoid()
+            probabilities = torch.nn.functional.normalize(scores, p=1) * scores.amax(1, keepdim=True)
         appearance = torch.nn.functional.normalize(states - states.mean(0))
-        outputs = {"boxes": out.pred_boxes[0], "probabilities": out.logits[0].softmax(1), "appearance": appearance}
+        outputs = {"boxes": out.pred_boxes[0], "probabilities": probabilities, "appearance": appearance}
         return {name: values.cpu().contiguous().numpy() for name, values in outputs.items()}
 
     def warm_up(self) -> None:
         """It is loaded whole when it is made."""
 
     def settings(self) -> dict[str, Any]:
-        return {"source": self._source}
+        return {"source": self._source, "revision": self._revision, "class_map": self._mapping}
 
     def weights(self) -> dict[str, Array]:
         return {}
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+def _folder_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for file in sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")]):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
 
 
-def _load(source: str) -> tuple[Any, Any]:
+def _load(source: str, revision: str | None) -> tuple[Any, Any, str]:
+    """The image processor, the model, and the commit that they are from."""
     from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection, logging
+    from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES as KINDS
+    from transformers.utils import cached_file
 
     logging.disable_progress_bar()
+    verbosity, options = logging.get_verbosity(), {"revision": revision, "trust_remote_code": False}
+    logging.set_verbosity_error()
     try:
-        kind = AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
-        if kind not in MODEL_TYPES:
-            raise ModelError(f"{source} is a {kind} model; these kinds are supported: {', '.join(MODEL_TYPES)}.")
-        model = AutoModelForObjectDetection.from_pretrained(source, use_safetensors=True, dtype=torch.float32)
-        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False), model.eval().to(device())
-    except (OSError, ValueError) as error:
+        kind = AutoConfig.from_pretrained(source, **options).model_type
+        if kind not in KINDS:
+            raise ModelError(f"{source} is a {kind} model; these kinds are supported: {', '.join(KINDS)}.")
+        model, loaded = AutoModelForObjectDetection.from_pretrained(
+            source, use_safetensors=True, dtype=torch.float32, output_loading_info=True, **options
+        )
+        if missing := sorted(loaded["missing_keys"]):
+            raise ModelError(f"{source} has no weights for {len(missing)} parts of its model, such as {missing[0]}.")
+        commit = Path(cached_file(source, "config.json", revision=revision)).parent.name
+        return AutoImageProcessor.from_pretrained(source, **options), model.eval().to(hardware.device()), commit
+    except (OSError, ValueError, RuntimeError) as error:
         raise ModelError(f"{source} is neither a model folder nor a detector that loads: {error}") from error
+    finally:
+        logging.set_verbosity(verbosity)

@@ -8,12 +8,16 @@ trees learn from the other folds' rows.
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import lightgbm
 import numpy as np
 
 from boxaudit_core.geometry import Array
-from boxaudit_engine.scorer.rehearsal import FAULTS, Rehearsal, Table
+from boxaudit_engine.scorer.clues import Columns
+from boxaudit_engine.scorer.rehearsal import FAULTS, Rehearsal, Table, matrix
+
+if TYPE_CHECKING:
+    import lightgbm
 
 ROUNDS = 3
 # A fault's real count is read from the rows with this probability of it, or else from the clearest planted share.
@@ -47,9 +51,12 @@ _FALLING = ("spread", "label_iou", "settled_iou", "loose_iou", "stronger_iou", "
 class Forest:
     """One set of trees for each fold. `odds` corrects for how much more often each fault was planted than it occurs."""
 
-    trees: list[lightgbm.Booster]
+    trees: list["lightgbm.Booster"]
     columns: list[str]
     odds: Array
+
+    def judge(self, clues: Columns, fold: int) -> Array:
+        return self.probabilities(matrix(clues, self.columns), fold)
 
     def probabilities(self, clues: Array, fold: int) -> Array:
         """(rows, faults), where fault 0 is none."""
@@ -110,7 +117,9 @@ def _within_counts(odds: Array, p: Array, counts: Array) -> Array:
     return np.append(1, factor * odds[1:])
 
 
-def _grow(table: Table, weights: Array, settings: dict[str, object]) -> lightgbm.Booster:
+def _grow(table: Table, weights: Array, settings: dict[str, object]) -> "lightgbm.Booster":
+    import lightgbm
+
     used = weights > 0
     return lightgbm.train(settings, lightgbm.Dataset(table.clues[used], table.fault[used], weight=weights[used]), TREES)
 

@@ -29,6 +29,11 @@ class ClassFacts:
     shape_mean: Array
     shape_deviation: Array
 
+    @classmethod
+    def unknown(cls, classes: int) -> "ClassFacts":
+        nothing = np.zeros(classes)
+        return cls(nothing, nothing, nothing, np.zeros((classes, 2)), np.ones((classes, 2)))
+
     def columns(self, xyxy: Array, classes: Array, size_wh: tuple[int, int]) -> Columns:
         own = shape(xyxy, size_wh)
         odd = (own - self.shape_mean[classes]) / self.shape_deviation[classes]
@@ -231,3 +236,10 @@ def _unclaimed_columns(
         "within_stronger": _highest(inside(spare.xyxy, found.xyxy) * stronger),
         "holds_stronger": _highest(inside(found.xyxy, spare.xyxy).T * stronger),
     }
+
+
+def apartness(unclaimed: Columns) -> Array:
+    """1 for a detection that is an object of its own, and 0 for one that repeats, or is part of, another."""
+    taken = np.max([unclaimed[name] for name in ("label_iou", "settled_iou", "stronger_iou")], axis=0)
+    part = np.maximum(unclaimed["within_label"], unclaimed["within_stronger"])
+    return np.clip((0.55 - taken) / 0.3, 0, 1) * np.clip((1 - part) / 0.3, 0, 1)

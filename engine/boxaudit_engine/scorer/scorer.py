@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import lightgbm
 import numpy as np
 
 from boxaudit_core.geometry import Array, iou
@@ -11,8 +10,9 @@ from boxaudit_core.records import ErrorType
 from boxaudit_engine.evidence import Readings, Targets, View
 from boxaudit_engine.losses import detection_losses, label_losses
 from boxaudit_engine.scorer.calibration import Forest
-from boxaudit_engine.scorer.clues import ClassFacts, Clues, Columns, gather
-from boxaudit_engine.scorer.rehearsal import FAULTS, matrix
+from boxaudit_engine.scorer.clues import ClassFacts, Clues, Columns, apartness, gather
+from boxaudit_engine.scorer.rehearsal import FAULTS
+from boxaudit_engine.scorer.rules_of_thumb import LabelRules, UnclaimedRules
 from boxaudit_engine.suspects import Suspect
 
 # Less likely errors than this are left out of replies and reports.
@@ -25,13 +25,16 @@ _WRONG_CLASS, _MISPLACED, _LOOSE, _MERGED, _SPURIOUS, _DOUBLED = range(1, len(FA
 @dataclass(frozen=True)
 class Scorer:
     facts: ClassFacts
-    labels: Forest
-    unclaimed: Forest
+    labels: Forest | LabelRules
+    unclaimed: Forest | UnclaimedRules
+
+    @classmethod
+    def uncalibrated(cls, classes: int) -> "Scorer":
+        return cls(ClassFacts.unknown(classes), LabelRules(), UnclaimedRules())
 
     def suspects(self, view: View, targets: Targets, fold: int) -> list[Suspect]:
         (clues,), found = gather(view, [targets], self.facts), view.detections
-        faults = self.labels.probabilities(matrix(clues.labels, self.labels.columns), fold)
-        missing = self.unclaimed.probabilities(matrix(clues.unclaimed, self.unclaimed.columns), fold)[:, 1]
+        faults, missing = self.labels.judge(clues.labels, fold), self.unclaimed.judge(clues.unclaimed, fold)[:, 1]
         _blame_one_twin(faults, clues.twin)
         terms = label_losses(view, targets).terms
         suspects = [
@@ -58,13 +61,20 @@ class Scorer:
             trees = [fold.model_to_string().partition("\nparameters:")[0] for fold in forest.trees]
             return {"columns": forest.columns, "odds": forest.odds.tolist(), "trees": trees}
 
+        if not (isinstance(self.labels, Forest) and isinstance(self.unclaimed, Forest)):
+            return {}
         facts = {name: values.tolist() for name, values in asdict(self.facts).items()}
         return {"classes": facts, "labels": plain(self.labels), "unclaimed": plain(self.unclaimed)}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Scorer":
+        import lightgbm  # only here and where trees are grown, since it takes a second
+
         def forest(plain: dict[str, Any]) -> Forest:
-            trees = [lightgbm.Booster(model_str=text) for text in plain["trees"]]
+            try:
+                trees = [lightgbm.Booster(model_str=text) for text in plain["trees"]]
+            except lightgbm.basic.LightGBMError as error:
+                raise ValueError(error) from error
             return Forest(trees, plain["columns"], np.array(plain["odds"]))
 
         facts = ClassFacts(**{name: np.array(values) for name, values in document["classes"].items()})
@@ -77,10 +87,7 @@ def _overlooked(spare: Readings, columns: Columns, facts: ClassFacts) -> Array:
     The trees know only of labels that were there to be hidden, and people leave out other objects than
     those that they label: hidden, cut off or crowded ones.
     """
-    taken = np.max([columns[name] for name in ("label_iou", "settled_iou", "stronger_iou")], axis=0)
-    part = np.maximum(columns["within_label"], columns["within_stronger"])
-    apart = np.clip((0.55 - taken) / 0.3, 0, 1) * np.clip((1 - part) / 0.3, 0, 1)
-    belief = np.minimum(spare.confidence / FULL_CONFIDENCE, 0.98) * apart
+    belief = np.minimum(spare.confidence / FULL_CONFIDENCE, 0.98) * apartness(columns)
     unlabelled = belief * facts.unlabelled[spare.classes]
     return unlabelled / (unlabelled + 1 - belief)
 

@@ -6,18 +6,21 @@ An image is resized, keeping its shape, to a canvas of about `side` x `side` cel
 
 import hashlib
 import math
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor, nn
 
 from boxaudit_core.errors import ModelError
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import Size
+from boxaudit_engine.detectors.hardware import precision
+from boxaudit_engine.detectors.runtime import Network, frozen
 
 CELL = 16
 DINO = "facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"
@@ -33,12 +36,11 @@ LARGE_SIDES, MIN_CELLS_PER_OBJECT = (48, 64), 1.25
 # Attention takes time by the square of its cells, so DINOv2 sees a large canvas in tiles.
 TILE_CELLS = 1200
 _MEAN, _STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+# Raise this when the networks below change, since their converted forms and their maps are kept on disk.
+_VERSION = 1
+_LOADING = threading.Lock()
 
 Maps = dict[str, Array]
-
-
-def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def choose_side(relative_sizes: Array, image_side: float) -> int:
@@ -56,59 +58,94 @@ def grid(size_wh: Size, side: int) -> Size:
     return round(side * stretch), round(side / stretch)
 
 
-def projection_key(digests: list[str], side: int) -> str:
-    return hashlib.sha256(repr((digests, side, DINO, RESNET, DINO_LAYERS, CHANNELS)).encode()).hexdigest()
+def identity() -> str:
+    """Changes whenever the maps would."""
+    return hashlib.sha256(repr((_VERSION, DINO, RESNET, DINO_LAYERS, CHANNELS, precision())).encode()).hexdigest()[:12]
+
+
+def _download(model: tuple[str, str], file: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(model[0], file, revision=model[1])
+    except Exception as error:
+        raise ModelError(
+            f"Could not get {model[0]} from huggingface.co: {error}. "
+            "With no network, set HF_HOME to a copy of a Hugging Face cache that holds it."
+        ) from error
+
+
+def _normalised(pixels: Tensor) -> Tensor:
+    return ((pixels.float() / 255 - _MEAN.to(pixels.device)) / _STD.to(pixels.device)).permute(0, 3, 1, 2)
+
+
+class Semantic(nn.Module):
+    """DINOv2's patch tokens from two layers."""
+
+    def __init__(self) -> None:
+        # Imported here, because it takes seconds, and the converted network needs none of it.
+        from transformers import Dinov2Model, logging
+
+        super().__init__()
+        logging.disable_progress_bar()
+        _download(DINO, "config.json")
+        dino = Dinov2Model.from_pretrained(Path(_download(DINO, "model.safetensors")).parent, use_safetensors=True)
+        self.embeddings, self.layers, self.norm = dino.embeddings, dino.encoder.layer, dino.layernorm
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        states = [self.embeddings(_normalised(pixels))]
+        for layer in self.layers:
+            states.append(layer(states[-1]))
+        return [torch.cat([self.norm(states[layer])[:, 1:] for layer in DINO_LAYERS], dim=2)]
+
+
+class Local(nn.Module):
+    """ResNet-18's maps at strides 16, 8 and 4."""
+
+    def __init__(self) -> None:
+        from safetensors.torch import load_file
+        from torchvision.models import resnet18
+
+        super().__init__()
+        resnet = resnet18()
+        resnet.load_state_dict(load_file(_download(RESNET, "model.safetensors")))
+        self.fine = nn.Sequential(resnet.conv1, resnet.bn1, resnet.relu, resnet.maxpool, resnet.layer1)
+        self.middle, self.coarse = resnet.layer2, resnet.layer3
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        middle = self.middle(fine := self.fine(_normalised(pixels)))
+        return [values.permute(0, 2, 3, 1) for values in (self.coarse(middle), middle, fine)]
+
+
+def pretrained() -> tuple[Network, Network]:
+    with _LOADING:
+        return _networks()
 
 
 @cache
-def pretrained() -> tuple[Any, Any]:
-    # Imported here, because an audit whose features are cached needs none of it.
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
-    from torchvision.models import resnet18
-    from transformers import Dinov2Model, logging
-
-    def download(model: tuple[str, str], file: str) -> str:
-        try:
-            return hf_hub_download(model[0], file, revision=model[1])
-        except Exception as error:
-            raise ModelError(
-                f"Could not get {model[0]} from huggingface.co: {error}. "
-                "With no network, set HF_HOME to a copy of a Hugging Face cache that holds it."
-            ) from error
-
-    download(DINO, "config.json")
-    folder = Path(download(DINO, "model.safetensors")).parent
-    logging.disable_progress_bar()
-    dino, resnet = Dinov2Model.from_pretrained(folder, use_safetensors=True), resnet18()
-    resnet.load_state_dict(load_file(download(RESNET, "model.safetensors")))
-    torch.backends.cudnn.deterministic = True
-    return dino.eval().to(device()), resnet.eval().to(device(), memory_format=torch.channels_last)
+def _networks() -> tuple[Network, Network]:
+    semantic = frozen(f"{_VERSION} {DINO} {DINO_LAYERS}", Semantic, (4 * DINO_PATCH, 6 * DINO_PATCH))
+    return semantic, frozen(f"{_VERSION} {RESNET}", Local, (4 * CELL, 6 * CELL))
 
 
-@torch.inference_mode()
-def raw_maps(image: Image.Image, grid_wh: Size) -> dict[str, torch.Tensor]:
-    (dino, resnet), (w, h) = pretrained(), grid_wh
+def raw_maps(images: Sequence[Image.Image], grid_wh: Size) -> list[dict[str, Tensor]]:
+    """Of each image of a batch."""
+    (semantic, local), (w, h) = pretrained(), grid_wh
 
-    def pixels(cell: int) -> torch.Tensor:
-        resized = image.resize((w * cell, h * cell), Image.Resampling.BICUBIC, reducing_gap=3)
-        return ((torch.from_numpy(np.array(resized)) / 255 - _MEAN) / _STD)[None].permute(0, 3, 1, 2).to(device())
+    def pixels(cell: int) -> Array:
+        return np.stack([one.resize((w * cell, h * cell), Image.Resampling.BICUBIC, reducing_gap=3) for one in images])
 
-    def tokens(tile: torch.Tensor) -> torch.Tensor:
-        states = dino(tile, output_hidden_states=True).hidden_states
-        layers = torch.cat([dino.layernorm(states[layer])[0, 1:] for layer in DINO_LAYERS], dim=1)
-        return layers.view(tile.shape[2] // DINO_PATCH, tile.shape[3] // DINO_PATCH, -1)
+    def tokens(tile: Array) -> Tensor:
+        return semantic(np.ascontiguousarray(tile))[0].unflatten(1, (tile.shape[1] // DINO_PATCH, -1))
 
     def cuts(cells: int) -> list[int]:
         return [DINO_PATCH * (cells * part // parts) for part in range(1, parts)]
 
-    parts = math.ceil(math.sqrt(w * h / TILE_CELLS))
-    rows = [row.tensor_split(cuts(w), 3) for row in pixels(DINO_PATCH).tensor_split(cuts(h), 2)]
-    semantic = torch.cat([torch.cat([tokens(tile) for tile in row], dim=1) for row in rows])
-    fine = resnet.layer1(resnet.maxpool(resnet.relu(resnet.bn1(resnet.conv1(pixels(CELL))))))
-    middle = resnet.layer2(fine)
-    fine, middle, coarse = (x[0].permute(1, 2, 0) for x in (fine, middle, resnet.layer3(middle)))
-    return {"coarse": torch.cat([semantic, coarse], dim=2), "middle": middle, "fine": fine}
+    parts, (coarse, middle, fine) = math.ceil(math.sqrt(w * h / TILE_CELLS)), local(pixels(CELL))
+    rows = [np.split(row, cuts(w), 2) for row in np.split(pixels(DINO_PATCH), cuts(h), 1)]
+    patches = torch.cat([torch.cat([tokens(tile) for tile in row], dim=2) for row in rows], dim=1)
+    levels = zip(torch.cat([patches, coarse], dim=3), middle, fine, strict=True)
+    return [dict(zip(CHANNELS, maps, strict=True)) for maps in levels]
 
 
 class Projection:
@@ -119,8 +156,8 @@ class Projection:
         self.digest = hashlib.sha256(b"".join(weights[key].tobytes() for key in sorted(weights))).hexdigest()
 
     @classmethod
-    def fit(cls, samples: Iterable[dict[str, torch.Tensor]]) -> "Projection":
-        rows: dict[str, list[torch.Tensor]] = {level: [] for level in CHANNELS}
+    def fit(cls, samples: Iterable[dict[str, Tensor]]) -> "Projection":
+        rows: dict[str, list[Tensor]] = {level: [] for level in CHANNELS}
         for maps in samples:
             for level, values in maps.items():
                 cells = values.flatten(0, 1)
@@ -138,8 +175,8 @@ class Projection:
             weights |= {f"{level}.matrix": matrix.contiguous().numpy(), f"{level}.bias": (-mean @ matrix).numpy()}
         return cls(weights)
 
-    def __call__(self, raw: dict[str, torch.Tensor]) -> Maps:
-        def project(level: str, x: torch.Tensor) -> Array:
+    def __call__(self, raw: dict[str, Tensor]) -> Maps:
+        def project(level: str, x: Tensor) -> Array:
             matrix, bias = (torch.from_numpy(self.weights[f"{level}.{part}"]).to(x) for part in ("matrix", "bias"))
             return (x @ matrix + bias).clamp(-100, 100).half().cpu().numpy()
 

@@ -2,34 +2,36 @@
 
 import queue
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from boxaudit_core import geometry, images
+from boxaudit_core import geometry, groups, images
 from boxaudit_core.geometry import Array
+from boxaudit_core.overlapping import overlapped
 from boxaudit_core.progress import Progress
-from boxaudit_core.records import Size
 from boxaudit_engine.cache import DiskCache
+from boxaudit_engine.detectors import hardware
 from boxaudit_engine.detectors.fitted import backbone, training
 from boxaudit_engine.detectors.fitted.backbone import Maps, Projection
 from boxaudit_engine.detectors.fitted.network import Head
 from boxaudit_engine.detectors.fitted.objective import Lesson
 from boxaudit_engine.detectors.fitted.view import FittedView
-from boxaudit_engine.evidence import Targets, View
+from boxaudit_engine.evidence import Subject, Targets, View
 from boxaudit_engine.folds import FOLDS
 from boxaudit_engine.labelling import Example
 
-PROJECTION_IMAGES = 24
+PROJECTION_IMAGES, BATCHES_AT_ONCE = 24, 3
 
 
 def canvas_side(examples: Sequence[Example]) -> int:
-    shares = [geometry.area(e.labelling.targets.xyxy) / np.prod(e.size_wh) for e in examples]
-    pixels = np.median([np.prod(e.size_wh) for e in examples])
+    shares = [geometry.area(e.labelling.targets.xyxy) / np.prod(e.subject.size_wh) for e in examples]
+    pixels = np.median([np.prod(e.subject.size_wh) for e in examples])
     return backbone.choose_side(np.sqrt(np.concatenate(shares)), pixels**0.5)
 
 
@@ -37,11 +39,12 @@ class FittedDetector:
     def __init__(self, side: int, projection: Projection, heads: Sequence[Head], cache: DiskCache | None) -> None:
         self.side, self._projection, self._heads, self._cache = side, projection, heads, cache
 
-    def view(self, image: Path | bytes, digest: str, size_wh: Size, fold: int) -> View:
-        return FittedView(self._heads[fold], self._maps(image, digest, size_wh), size_wh)
+    def view(self, subject: Subject, fold: int) -> View:
+        return FittedView(self._heads[fold], self._maps(subject), subject.size_wh)
 
     def warm_up(self) -> None:
-        backbone.pretrained()
+        raw = backbone.raw_maps([Image.new("RGB", (64, 48))], backbone.grid((4, 3), self.side))
+        FittedView(self._heads[0], self._projection(*raw)).read(np.array([[8.0, 8, 40, 40]]))
 
     def settings(self) -> dict[str, Any]:
         return {"side": self.side}
@@ -64,61 +67,76 @@ class FittedDetector:
         cls, examples: Sequence[Example], side: int, classes: int, seed: int, cache: DiskCache, progress: Progress
     ) -> "FittedDetector":
         detector = cls(side, _projection(examples, side, cache, progress), _new_heads(classes, FOLDS, seed), cache)
-        for example in progress.over(examples, "Extracting features"):
-            detector._maps(example.path, example.digest, example.size_wh)
+        detector._extract([example.subject for example in examples], cache, progress)
         taught = [[example for example in examples if example.fold != fold] for fold in range(FOLDS)]
-        runs = [detector._training(fold, taught[fold], seed) for fold in range(FOLDS)]
-        total = sum(training.step_count([detector._lesson(example) for example in own]) for own in taught)
-        for _ in progress.over(_side_by_side(runs), f"Fitting {FOLDS} heads", total):
+        lessons = [[detector._lesson(example) for example in own] for own in taught]
+        runs = [detector._training(fold, taught[fold], lessons[fold], seed) for fold in range(FOLDS)]
+        for _ in progress.over(_side_by_side(runs), f"Fitting {FOLDS} heads", sum(map(training.step_count, lessons))):
             pass
         return detector
 
-    def _training(self, fold: int, examples: Sequence[Example], seed: int) -> Iterator[None]:
-        def maps_of(index: int) -> Maps:
-            return self._maps(examples[index].path, examples[index].digest, examples[index].size_wh)
-
-        return training.train(self._heads[fold], maps_of, [self._lesson(e) for e in examples], (seed, fold))
+    def _training(self, fold: int, examples: Sequence[Example], lessons: Sequence[Lesson], seed: int) -> Iterator[None]:
+        return training.train(self._heads[fold], lambda i: self._maps(examples[i].subject), lessons, (seed, fold))
 
     def _lesson(self, example: Example) -> Lesson:
-        zoom = np.tile(np.multiply(backbone.grid(example.size_wh, self.side), backbone.CELL) / example.size_wh, 2)
-        labels = example.labelling
+        labels, size_wh = example.labelling, example.subject.size_wh
+        zoom = np.tile(np.multiply(backbone.grid(size_wh, self.side), backbone.CELL) / size_wh, 2)
         targets = Targets(labels.targets.xyxy * zoom, labels.targets.classes)
         return Lesson(targets, labels.exempt * zoom, labels.crowds.xyxy * zoom)
 
-    def _maps(self, image: Path | bytes, digest: str, size_wh: Size) -> Maps:
+    def _extract(self, subjects: Sequence[Subject], cache: DiskCache, progress: Progress) -> None:
+        """Into the cache, in batches of one shape. Some are decoded while another is in the networks."""
+        by_grid, size = defaultdict(list), hardware.batch_size()
+        for subject in (subject for subject in subjects if self._key(subject) not in cache):
+            by_grid[backbone.grid(subject.size_wh, self.side)].append(subject)
+
+        def store(batch: list[Subject]) -> list[Subject]:
+            for subject, raw in zip(batch, _raw_maps(batch, self.side), strict=True):
+                cache.put(self._key(subject), self._projection(raw))
+            return batch
+
+        batches = [own[start : start + size] for own in by_grid.values() for start in range(0, len(own), size)]
+        done = (subject for batch in overlapped(store, batches, BATCHES_AT_ONCE) for subject in batch)
+        for _ in progress.over(done, "Extracting features", sum(map(len, batches))):
+            pass
+
+    def _maps(self, subject: Subject) -> Maps:
         def compute() -> Maps:
-            return self._projection(_raw_maps(image, size_wh, self.side))
+            return self._projection(*_raw_maps([subject], self.side))
 
-        key = f"{digest}-{self.side}-{self._projection.digest[:24]}"
-        return self._cache.get(key, compute) if self._cache else compute()
+        return self._cache.get(self._key(subject), compute) if self._cache else compute()
+
+    def _key(self, subject: Subject) -> str:
+        return f"{subject.digest}-{self.side}-{self._projection.digest[:24]}-{backbone.identity()}"
 
 
-def _raw_maps(image: Path | bytes, size_wh: Size, side: int) -> dict[str, torch.Tensor]:
-    grid_wh = backbone.grid(size_wh, side)
-    return backbone.raw_maps(images.decode(image, at_least=max(grid_wh) * backbone.CELL), grid_wh)
+def _raw_maps(batch: Sequence[Subject], side: int) -> list[dict[str, torch.Tensor]]:
+    grid_wh = backbone.grid(batch[0].size_wh, side)
+    decoded = [images.decode(subject.content, at_least=max(grid_wh) * backbone.CELL) for subject in batch]
+    return backbone.raw_maps(decoded, grid_wh)
 
 
 def _projection(examples: Sequence[Example], side: int, cache: DiskCache, progress: Progress) -> Projection:
     """Fitted on images chosen by content alone, so that cached features outlast any edit to the labels."""
-    chosen = sorted(examples, key=lambda example: example.digest)[:PROJECTION_IMAGES]
+    chosen = sorted((example.subject for example in examples), key=lambda subject: subject.digest)[:PROJECTION_IMAGES]
 
     def compute() -> dict[str, Array]:
-        return Projection.fit(
-            _raw_maps(e.path, e.size_wh, side) for e in progress.over(chosen, "Sampling features")
-        ).weights
+        maps = (_raw_maps([subject], side)[0] for subject in progress.over(chosen, "Sampling features"))
+        return Projection.fit(maps).weights
 
-    return Projection(cache.get(backbone.projection_key([e.digest for e in chosen], side), compute))
+    key = groups.digest(repr(([subject.digest for subject in chosen], side, backbone.identity())).encode())
+    return Projection(cache.get(key, compute))
 
 
 def _new_heads(classes: int, folds: int, seed: int) -> list[Head]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return [Head(classes).to(backbone.device()) for _ in range(folds)]
+        return [Head(classes).to(hardware.device()) for _ in range(folds)]
 
 
 def _side_by_side(runs: Sequence[Iterator[None]]) -> Iterator[None]:
     """Each run on a thread of its own, which keeps cores busier than splitting such small operations."""
-    threads, stop = torch.get_num_threads(), threading.Event()
+    threads, stop = hardware.cores(), threading.Event()
     events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 
     def work(run: Iterator[None]) -> None:

@@ -1,9 +1,7 @@
-"""Which label each anchor and box answers to, and the four losses. Training and inspection share them.
-
-An assignment holds a target's index, or BACKGROUND, or IGNORED.
-"""
+"""Which label each anchor and box answers to, and the four losses. Training and inspection share them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +11,9 @@ from torch.nn import functional as F
 from boxaudit_core import geometry
 from boxaudit_core.geometry import Array
 from boxaudit_engine.detectors.fitted.network import ANCHOR_SIZE, EDGE_UNIT, BoxOutputs, Scene, box_sizes
+from boxaudit_engine.detectors.two_stage import BACKGROUND, IGNORED
 from boxaudit_engine.evidence import Targets
 
-BACKGROUND, IGNORED = -1, -2
 # An anchor is positive within this share of a box's size from its centre, and ignored up to the second.
 POSITIVE_RADIUS, IGNORED_RADIUS = 0.2, 0.33
 MATCH_IOU = 0.5
@@ -57,10 +55,15 @@ def _radii(points_xy: Array, xyxy: Array) -> Array:
     return np.maximum(across, down)
 
 
-def assign_boxes(xyxy: Array, targets: Targets) -> tuple[Array, Array]:
-    """The assignment, and each box's best IoU."""
-    match, overlap = geometry.best_match(geometry.iou(xyxy, targets.xyxy))
-    return np.where(overlap >= MATCH_IOU, match, BACKGROUND), overlap
+class Matching(NamedTuple):
+    assigned: Array
+    nearest: Array
+    overlap: Array
+
+
+def assign_boxes(xyxy: Array, targets: Targets) -> Matching:
+    nearest, overlap = geometry.best_match(geometry.iou(xyxy, targets.xyxy))
+    return Matching(np.where(overlap >= MATCH_IOU, nearest, BACKGROUND), nearest, overlap)
 
 
 def anchor_losses(scene: Scene, anchors: Array, assigned: Array, targets: Targets) -> tuple[Tensor, Tensor]:

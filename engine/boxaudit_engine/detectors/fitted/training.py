@@ -14,10 +14,11 @@ from boxaudit_core.geometry import Array
 from boxaudit_engine.detectors.fitted import objective
 from boxaudit_engine.detectors.fitted.backbone import CELL, Maps
 from boxaudit_engine.detectors.fitted.network import Head, Scene
-from boxaudit_engine.detectors.fitted.objective import BACKGROUND, IGNORED, Lesson
+from boxaudit_engine.detectors.fitted.objective import Lesson
 from boxaudit_engine.detectors.fitted.optimiser import Optimiser
 from boxaudit_engine.detectors.fitted.relabelling import relabel
 from boxaudit_engine.detectors.fitted.view import FittedView
+from boxaudit_engine.detectors.two_stage import BACKGROUND, IGNORED
 from boxaudit_engine.evidence import Targets
 
 # Few epochs, and fewer where images are crowded: with more, a head starts to learn the errors.
@@ -100,11 +101,10 @@ def _first_stage_loss(scene: Scene, lesson: Lesson, typical_objects: float) -> T
 def _second_stage_loss(head: Head, scene: Scene, lesson: Lesson, rng: np.random.Generator) -> Tensor:
     boxes = _training_boxes(scene, lesson, rng)
     xyxy = boxes.cpu().numpy()
-    assigned, overlap = objective.assign_boxes(xyxy, lesson.targets)
+    assigned, nearest, overlap = objective.assign_boxes(xyxy, lesson.targets)
     unsure = (geometry.iou(xyxy, lesson.ignored) > 0.4).any(1) | (geometry.inside(xyxy, lesson.crowds) > 0.5).any(1)
     assigned[(assigned == BACKGROUND) & unsure] = IGNORED
     # Boxes too far off to count as their object still learn the way to it: misplaced labels start there.
-    nearest, _ = geometry.best_match(geometry.iou(xyxy, lesson.targets.xyxy))
     moved = np.where((overlap >= 0.35) & (assigned != IGNORED), nearest, BACKGROUND)
 
     out = head.boxes(scene, boxes)

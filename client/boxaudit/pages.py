@@ -1,0 +1,10 @@
+"""Fills the templates. Every value is escaped, so users' text stays text."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+
+def render(template: str, **values: Any) -> str:
+    templates = Environment(loader=PackageLoader("boxaudit"), autoescape=True, undefined=StrictUndefined)
+    return templates.get_template(template).render(values)

@@ -1,0 +1,1 @@
+"""`review`: a page on loopback for deciding on an audit's proposals."""

@@ -1,0 +1,67 @@
+"""Lets MMDetection run on mmcv-lite, which needs no compiler, and on a setuptools with no pkg_resources."""
+
+import sys
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torchvision
+from torch import Tensor
+
+from boxaudit_core.errors import ModelError
+
+
+@cache
+def prepare() -> None:
+    """Call this before importing anything from `mmdet`."""
+    try:
+        import mmcv  # noqa: F401
+        from mmengine.config import config
+    except ImportError as error:
+        raise ModelError(
+            f"MMDetection cannot be imported: {error}. Its OpenCV needs libGL and glib; "
+            "on Debian or Ubuntu: apt-get install libgl1 libglib2.0-0"
+        ) from error
+    if find_spec("mmcv._ext") is None:
+        sys.modules["mmcv._ext"] = _Operations("mmcv._ext")
+    # These two find the package behind a `mmdet::` reference.
+    config.is_installed = lambda package: find_spec(package) is not None
+    config.get_installed_path = lambda package: str(Path(getattr(find_spec(package), "origin", "")).parent)
+    from mmdet.utils import register_all_modules
+
+    register_all_modules()
+
+
+def has_compiled_operations() -> bool:
+    return not isinstance(sys.modules.get("mmcv._ext"), _Operations)
+
+
+class _Operations(ModuleType):
+    """In place of mmcv's compiled module: the two operations that an R-CNN needs, from torchvision."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__spec__ = ModuleSpec(name, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def absent(*_: Any, **__: Any) -> None:
+            raise ModelError(f"The model needs mmcv's compiled operation {name}, which mmcv-lite lacks.")
+
+        return absent
+
+    @staticmethod
+    def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+        return torchvision.ops.nms(boxes + boxes.new_tensor([0, 0, offset, offset]), scores, iou_threshold)
+
+    @staticmethod
+    def roi_align_forward(input: Tensor, rois: Tensor, output: Tensor, *_: Tensor, **options: Any) -> None:
+        if options["pool_mode"] == 0:
+            raise ModelError("RoIAlign with pool_mode='max' needs mmcv's compiled operations, which mmcv-lite lacks.")
+        settings = (options[name] for name in ("spatial_scale", "sampling_ratio", "aligned"))
+        output.copy_(torchvision.ops.roi_align(input, rois, output.shape[2:], *settings))

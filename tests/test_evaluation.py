@@ -1,0 +1,149 @@
+import gzip
+import json
+import struct
+from collections import Counter
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
+
+import boxaudit
+from boxaudit.cli import main
+from boxaudit_core import geometry, metrics, simulation
+from boxaudit_core.formats import read_dataset
+from boxaudit_core.glyphs import read_glyphs
+from boxaudit_core.metrics import Guess
+from boxaudit_core.records import PAPER_THRESHOLDS, Dataset, KnownError, Label, Sample, Thresholds, Truth
+from boxaudit_engine import baselines, losses
+from boxaudit_engine.detectors.matched import MatchedView
+from boxaudit_engine.evidence import Targets
+from test_formats import coco, write
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.booleans()), min_size=2, max_size=30), st.integers(0, 3))
+def test_the_measures_are_scikit_learns_with_unproposed_errors_ranked_last(rows, unproposed):
+    scores, hits = map(np.array, zip(*sorted([*rows, (3, True), (2, False)], reverse=True), strict=True))
+    ours = metrics.Ranking(scores.astype(float), hits, hits.sum() + unproposed).measures(5)
+    truth, values = np.append(hits, [1] * unproposed), np.append(scores, [-1] * unproposed)
+    precision, recall, thresholds = precision_recall_curve(truth, values)
+    f1 = (2 * precision * recall / np.maximum(precision + recall, 1e-12))[:-1][thresholds >= 0]
+    assert (ours.auroc, ours.max_f1) == pytest.approx((roc_auc_score(truth, values), f1.max()))
+    assert ours.ap == pytest.approx(average_precision_score(hits, -np.arange(len(hits))) * hits.sum() / truth.sum())
+
+
+def test_an_error_is_credited_once_by_overlap_or_by_id():
+    here, there = (0, 0, 10, 10), (50, 50, 60, 60)
+    truth = Truth((KnownError("spurious", "a", here, 1), KnownError("missing", "a", there)))
+    guesses = [Guess("a", 2, here, 9, None), Guess("a", "1", here, 8, None), Guess("b", None, there, 7, None)]
+    guesses += [Guess("a", None, (52, 52, 62, 62), 6, None), Guess("a", None, there, 5, None)]
+    assert metrics.judge(guesses, truth, "overlap", 0.3).found.tolist() == ["spurious", "", "", "missing", ""]
+    assert metrics.judge(guesses, truth, "id", 0.3).found.tolist() == ["", "spurious", "", "missing", ""]
+    assert metrics.judge(guesses, truth, "id", 0.5).ranking("missing").hits.tolist() == [False, False, False, True]
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([0, 0.04, 0.2, 0.58, 1]))
+def test_the_simulation_is_the_papers(seed, gamma):
+    boxes = [(10.0 + 30 * i, 5.0, 30.0 + 30 * i + i, 45.0) for i in range(10)]
+    labels = tuple(Label(i, "abc"[i % 3], box) for i, box in enumerate(boxes))
+    samples = tuple(
+        Sample(str(n), None, (400, 100), (*labels, Label(99, "a", (0, 0, 9, 9), crowd=True))) for n in range(20)
+    )
+    made = simulation.simulate(Dataset("coco", ("a", "b", "c"), samples, (), {}), gamma, seed)
+    each, noisy = round(gamma * 100) // 2, {(s.name, one.id): one for s in made.noisy.samples for one in s.labels}
+    assert set(Counter(error.type for error in made.errors).values()) <= {each} and len(made.errors) == 4 * each
+    assert len(noisy) == 220 and sum(label.crowd for label in noisy.values()) == 20
+    assert len({(e.image, e.true_xyxy) for e in made.errors if e.true_xyxy}) == 3 * each
+    for error in made.errors:
+        label = noisy.get((error.image, error.annotation_id))
+        assert (label is None) == (error.type == "missing")
+        if error.type == "wrong_class":
+            assert label.xyxy == error.true_xyxy and label.category != error.true_category
+        elif error.type == "misplaced":
+            assert 0.398 <= geometry.paired_iou(np.array(label.xyxy), np.array(error.true_xyxy)) <= 0.702
+        elif error.type == "spurious":
+            assert label.category == labels[boxes.index(label.xyxy)].category
+
+
+def test_corrupt_repeats_for_its_seed_and_never_overwrites_its_input(tmp_path):
+    labels = coco([{"id": i, "bbox": [4 * i, 9, 30, 30]} for i in range(40)], [{}, {"id": 8, "file_name": "b.jpg"}])
+    write(tmp_path, {"l.json": labels})
+    truths = [boxaudit.corrupt(tmp_path / "l.json", out=tmp_path / "out", seed=seed) for seed in (1, 1, 2)]
+    assert truths[0] == truths[1] != truths[2]
+    with pytest.raises(boxaudit.BoxauditError, match="write over"):
+        boxaudit.corrupt(tmp_path / "out/noisy.json", out=tmp_path / "out")
+
+
+def test_evaluate_compares_reports_and_plots_them_with_names_as_text(tmp_path, capsys):
+    error = {"type": "missing", "image": "a", "bbox": [0, 0, 9, 9]}
+    hit, miss = error | {"score": 1}, error | {"bbox": [50, 0, 9, 9], "score": 0.5}
+    reports = {"a.json": {"method": "<b>&", "proposals": [hit, miss]}, "b.json": {"method": "x", "proposals": [miss]}}
+    write(tmp_path, reports | {"truth.json": {"errors": [error], "labels": 9}})
+    paths = [str(tmp_path / name) for name in reports]
+    assert main(["evaluate", *paths, "--truth", str(tmp_path / "truth.json"), "--out", str(tmp_path)]) == 0
+    figures = json.loads((tmp_path / "evaluation.json").read_text())["methods"]
+    assert [(f["all"]["auroc"], f["all"]["ap"]) for f in figures.values()] == [(1, 1), (0, 0), (0.5, 0.1)]
+    assert "| missing     | naive " in capsys.readouterr().out
+    for plot in ("roc.svg", "precision-recall.svg"):
+        assert "<b>&" in "".join(ElementTree.parse(tmp_path / plot).getroot().itertext())
+
+
+def test_the_baselines_and_thresholds_by_hand():
+    xyxy = np.array([[0.0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10], [60, 0, 70, 10]])
+    p = np.array([[0.9, 0.05, 0.05], [0.1, 0.7, 0.2], [0.4, 0.2, 0.4], [0.15, 0.05, 0.8]])
+    view, labels = MatchedView((99, 99), xyxy, p, np.zeros((4, 1))), Targets(xyxy[:2], np.array([0, 0]))
+
+    def scores(method):
+        boxes, values = method(view, labels, PAPER_THRESHOLDS)
+        return dict(zip(boxes.xyxy[:, 0].tolist(), values.tolist(), strict=True))
+
+    assert scores(baselines.by_detection_score) == pytest.approx({20: 0.7, 40: 0.4, 0: 0})
+    assert scores(baselines.by_entropy) == pytest.approx({20 * i: -(p[i] * np.log(p[i])).sum() for i in range(3)})
+    assert scores(baselines.by_probability_differential) == pytest.approx({20: 0.8, 0: 0.075})
+    kept = (losses.inspect_losses(view, labels, Thresholds(*given)) for given in ((), (0.1,), (0.1, 0.5)))
+    assert [len(boxes) for boxes in kept] == [3, 4, 2]
+
+
+INK = np.zeros((10, 28, 28), np.uint8)
+INK[:, 4:24, 10:18] = 255
+CLASSES = np.arange(10, dtype=np.uint8)
+
+
+def idx(values):
+    return bytes([0, 0, 8, values.ndim]) + struct.pack(f">{values.ndim}I", *values.shape) + values.tobytes()
+
+
+def test_glyph_files_of_every_kind_read_alike(tmp_path):
+    (tmp_path / "t-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(INK)))
+    (tmp_path / "t-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(CLASSES)))
+    flat = INK.reshape(10, -1)
+    np.savetxt(tmp_path / "last.csv.gz", np.column_stack([flat, CLASSES]), "%d", ",")
+    np.savetxt(tmp_path / "first.csv", np.column_stack([CLASSES, flat]), "%d", ",", header="label,pixel0", comments="")
+    np.savetxt(
+        tmp_path / "emnist-x-test.csv", np.column_stack([CLASSES, INK.transpose(0, 2, 1).reshape(10, -1)]), "%d", ","
+    )
+    np.savez(tmp_path / "on-white.npz", images=1 - INK / 255, labels=CLASSES)
+    for name in ("t-images-idx3-ubyte.gz", "last.csv.gz", "first.csv", "emnist-x-test.csv", "on-white.npz"):
+        glyphs = read_glyphs(tmp_path / name)
+        assert (glyphs.ink == INK).all() and "".join(glyphs.names) == "0123456789"
+    with pytest.raises(boxaudit.DatasetError, match="one label for each"):
+        read_glyphs(tmp_path / "t-labels-idx1-ubyte.gz")
+
+
+def test_drawn_glyphs_fill_their_boxes_and_no_split_shares_one(tmp_path):
+    np.savez(tmp_path / "glyphs.npz", images=INK, labels=CLASSES)
+    (tmp_path / "photos").mkdir()
+    for shade in (20, 230):
+        Image.new("L", (500, 400), shade).save(tmp_path / f"photos/{shade}.png")
+    boxaudit.emnist_det(tmp_path / "glyphs.npz", tmp_path / "photos", out=tmp_path / "out", train=12, test=6)
+    train, test = (read_dataset(tmp_path / "out", split=split).samples for split in ("train", "test"))
+    assert not {one.category for s in train for one in s.labels} & {one.category for s in test for one in s.labels}
+    for sample in (*train, *test):
+        pixels, boxes = np.asarray(Image.open(sample.path), float), geometry.stack(one.xyxy for one in sample.labels)
+        inked = np.abs(pixels - np.median(pixels)).max(2) > 25
+        assert 1 <= len(boxes) <= 8 and all(20 <= side <= 100 for side in geometry.sizes(boxes).max(1))
+        assert all(inked[y1:y2, x1:x2].mean() > 0.8 for x1, y1, x2, y2 in boxes.astype(int))
+        assert inked.sum() < 1.25 * geometry.area(boxes).sum()
