@@ -7,6 +7,7 @@ import argparse
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,39 +40,49 @@ def main() -> None:
     parser.add_argument("glyphs", type=Path, help="as for `boxaudit emnist-det`")
     parser.add_argument("backgrounds", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/glyphs"))
-    parser.add_argument("--labels", nargs="+", choices=("clean", "noisy"), default=["clean", "noisy"])
+    parser.add_argument("--longer", action="store_true", help="also train on the noisy labels for a second epoch")
     options = parser.parse_args()
     work, data = options.work, options.work / "data"
     if not (data / "test.json").exists():
         boxaudit.emnist_det(options.glyphs, options.backgrounds, out=data, train=TRAIN_IMAGES, test=TEST_IMAGES)
     for split in (split for split in ("train", "test") if not (work / split / "truth.json").exists()):
         boxaudit.corrupt(data / f"{split}.json", out=work / split)
-    labels = {"clean": data / "train.json", "noisy": work / "train/noisy.json"}
-    script, one_core = Path(__file__).with_name("training.py"), os.environ | {"OMP_NUM_THREADS": "1"}
-    untrained = [name for name in options.labels if not (work / name / "epoch_1.pth").exists()]
-    runs = [subprocess.Popen([sys.executable, script, labels[n], data, work / n], env=one_core) for n in untrained]
-    if {run.wait() for run in runs} - {0}:
-        sys.exit("Training failed.")
-    results = {name: evaluated(work, name) for name in options.labels}
-    for name in options.labels:
+    train(work, {"clean": [data / "train.json"], "noisy": [work / "train/noisy.json"]})
+    results = {name: evaluated(work, name, METHODS) for name in ("clean", "noisy")}
+    if options.longer:
+        train(work, {"longer": [work / "train/noisy.json", "--start", work / "noisy/epoch_1.pth"]})
+        for method, figures in evaluated(work, "longer", ("loss", "calibrated")).items():
+            print(f"After a second epoch on the noisy labels, max F1 of {method}: {100 * figures['all']['max_f1']:.1f}")
+    for name in [*results, *["longer"] * options.longer]:
         print(f"mAP50 on the clean test labels, trained on {name} labels: {100 * clean_map(work, name):.1f}")
     for offset, measure in ((0, "auroc"), (4, "max_f1")):
         print(f"\n| {measure} | Train labels | {' | '.join(METHODS)} | naive |\n|---|---|{'---|' * (len(METHODS) + 1)}")
         for (type, name), paper in PAPER.items():
-            if name in results:
-                ours = [results[name][method][type][measure] for method in (*METHODS, "naive")]
-                theirs = [f" ({value:.1f})" for value in paper[offset : offset + 4]] + [""] * 3
-                cells = (("-" if a is None else f"{100 * a:.1f}") + b for a, b in zip(ours, theirs, strict=True))
-                print(f"| {TYPES[type]} | {name} | {' | '.join(cells)} |")
+            ours = [results[name][method][type][measure] for method in (*METHODS, "naive")]
+            theirs = [f" ({value:.1f})" for value in paper[offset : offset + 4]] + [""] * 3
+            cells = (("-" if a is None else f"{100 * a:.1f}") + b for a, b in zip(ours, theirs, strict=True))
+            print(f"| {TYPES[type]} | {name} | {' | '.join(cells)} |")
 
 
-def evaluated(work: Path, name: str) -> dict:
+def train(work: Path, models: dict[str, list]) -> None:
+    """Side by side, a core each. A model is given by its labels and any options."""
+    script, one_core = Path(__file__).with_name("training.py"), os.environ | {"OMP_NUM_THREADS": "1"}
+    runs = [
+        subprocess.Popen([sys.executable, script, labels, work / "data", work / name, *more], env=one_core)
+        for name, (labels, *more) in models.items()
+        if not (work / name / "epoch_1.pth").exists()
+    ]
+    if {run.wait() for run in runs} - {0}:
+        sys.exit("Training failed.")
+
+
+def evaluated(work: Path, name: str, methods: Sequence[str]) -> dict:
     test, own = (work / "test/noisy.json", work / "data"), work / name
     if not (own / "model").exists():
         boxaudit.fit(*test, model=own / "config.py", checkpoint=own / "epoch_1.pth", out=own / "model")
-    for method in (method for method in METHODS if not (own / method / "report.json").exists()):
+    for method in (method for method in methods if not (own / method / "report.json").exists()):
         boxaudit.audit(*test, model=own / "model", method=method, out=own / method)
-    return boxaudit.evaluate([own / method for method in METHODS], work / "test/truth.json", out=own)["methods"]
+    return boxaudit.evaluate([own / method for method in methods], work / "test/truth.json", out=own)["methods"]
 
 
 def clean_map(work: Path, name: str) -> float:

@@ -22,8 +22,10 @@ DEFAULT_METHOD: Method = "calibrated"
 ANY_CLASS = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Label:
+    """Never changed once it is read. It is not frozen only because that makes it five times as slow to make."""
+
     id: LabelId
     category: str
     xyxy: Box

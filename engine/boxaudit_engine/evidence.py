@@ -4,9 +4,10 @@ Shapes: N boxes, C classes. Probabilities are (N, C + 1), with background last.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -19,18 +20,21 @@ from boxaudit_engine.detectors.class_match import ClassMatch
 class Rows:
     """Arrays that share their first axis."""
 
+    # The fields' names, which `dataclass` fills in.
+    __match_args__: ClassVar[tuple[str, ...]]
+
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(getattr(self, self.__match_args__[0]))
 
     def __getitem__(self, index: Array | slice) -> Self:
-        return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
+        return type(self)(*[getattr(self, name)[index] for name in self.__match_args__])
 
     def __add__(self, other: Self) -> Self:
         return self.joined([self, other])
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in cls.__match_args__))
 
 
 @dataclass(frozen=True)
@@ -55,15 +59,15 @@ class Readings(Rows):
     # What is in the box, as a unit vector.
     appearance: Array
 
-    @property
+    @cached_property
     def classes(self) -> Array:
         return self.probabilities[:, :-1].argmax(1)
 
-    @property
+    @cached_property
     def foreground(self) -> Array:
         return 1 - self.probabilities[:, -1]
 
-    @property
+    @cached_property
     def confidence(self) -> Array:
         return self.probabilities[:, :-1].max(1) * self.fit
 

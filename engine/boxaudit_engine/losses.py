@@ -7,7 +7,7 @@ import numpy as np
 
 from boxaudit_core.geometry import Array, iou, nms
 from boxaudit_core.records import PAPER_THRESHOLDS, Thresholds
-from boxaudit_engine.evidence import FirstStage, Rows, Targets, View
+from boxaudit_engine.evidence import FirstStage, Rows, SecondStage, Targets, View
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,20 @@ def label_losses(view: View, targets: Targets) -> BoxLosses:
     return replace(proposal_losses(view, targets, view.first_stage_of(targets)), target=np.arange(len(targets)))
 
 
-def detection_losses(view: View, targets: Targets, xyxy: Array) -> BoxLosses:
-    """Each detection, with the first-stage terms of the proposal that most likely led to it."""
-    proposals = view.first_stage(targets, 0)
-    source = (iou(xyxy, proposals.xyxy) ** 2 * proposals.objectness).argmax(1)
-    return proposal_losses(view, targets, replace(proposals[source], xyxy=xyxy))
+def detection_losses(view: View, targets: Targets, chosen: Array) -> Array:
+    """The terms of the chosen detections. The first two are those of the proposal that most likely led to each."""
+    if not len(chosen):
+        return np.zeros((0, 4))
+    proposals, found = view.first_stage(targets, 0), view.detections.xyxy
+    first = proposals[(iou(found[chosen], proposals.xyxy) ** 2 * proposals.objectness).argmax(1)]
+    # All of them, which the view remembers from one edit to the next.
+    return _terms(first, view.second_stage(found, targets)[chosen])
 
 
 def proposal_losses(view: View, targets: Targets, first: FirstStage) -> BoxLosses:
     second = view.second_stage(first.xyxy, targets)
-    terms = np.stack([first.cls_loss, first.reg_loss, second.cls_loss, second.reg_loss], axis=1)
-    return BoxLosses(second.xyxy, second.probabilities, second.match, terms)
+    return BoxLosses(second.xyxy, second.probabilities, second.match, _terms(first, second))
+
+
+def _terms(first: FirstStage, second: SecondStage) -> Array:
+    return np.column_stack([first.cls_loss, first.reg_loss, second.cls_loss, second.reg_loss])

@@ -84,7 +84,8 @@ class Builder:
         samples = self.samples
         for prefix in (lambda sample: sample.file, lambda sample: sample.place):
             uses = Counter(sample.name for sample in samples)
-            samples = [replace(s, name=f"{prefix(s)}:{s.name}") if uses[s.name] > 1 else s for s in samples]
+            if len(uses) < len(samples):
+                samples = [replace(s, name=f"{prefix(s)}:{s.name}") if uses[s.name] > 1 else s for s in samples]
         return tuple(samples)
 
     def _header(self, name: str, path: Path | None, file: str | None) -> images.Header | None:

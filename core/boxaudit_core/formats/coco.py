@@ -4,19 +4,20 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, declared_size, plain_id
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
 from boxaudit_core.geometry import NO_BOX, from_xywh, hull
 from boxaudit_core.masks import mask_text
-from boxaudit_core.records import Box, Dataset, Label
+from boxaudit_core.records import Box, Dataset, Label, LabelId
 from boxaudit_core.rules import label_finding
 
 _SECTIONS = ("images", "annotations", "categories")
 _SET = (1, "1", "true")
 Record = dict[str, Any]
+T = TypeVar("T")
 
 
 class _Image(NamedTuple):
@@ -70,6 +71,11 @@ def key(id: Any) -> str:
     return str(int(id) if type(id) is float and id.is_integer() else id)
 
 
+def as_number(key: str) -> LabelId:
+    """The whole number that is written just so, if there is one."""
+    return int(key) if key.isdecimal() and len(key) < 99 and key == str(int(key)) else key
+
+
 def is_rectangle(segmentation: Any) -> bool:
     """Some exporters repeat the box as a polygon, which is then no mask."""
     match segmentation:
@@ -97,27 +103,45 @@ def _read_labels(
     annotations: list[Any], images: Iterable[_Image], categories: dict[str, str], file: str, builder: Builder
 ) -> None:
     """Adds each label to its image. This loop is most of the time that a large file takes."""
-    image_of, first_use = {id: image for image in images for id in image.ids}, dict[str, str]()
+    image_of, first_use = _also_as_numbers({id: image for image in images for id in image.ids}), dict[LabelId, str]()
+    category_of = _also_as_numbers(categories)
     for index, record in enumerate(annotations):
-        place = f"annotations[{index}]"
-        if type(record) is not dict:
-            builder.note("malformed_record", "The annotation is not a JSON object.", None, file, place)
-            continue
+        place, fault = f"annotations[{index}]", None
+        try:
+            # Nearly every record is this plain.
+            image, category, (x, y, w, h) = (
+                image_of[record["image_id"]],
+                category_of[record["category_id"]],
+                record["bbox"],
+            )
+            xyxy: Box | None = x + 0.0, y + 0.0, x + 0.0 + w, y + 0.0 + h
+        except (KeyError, TypeError, ValueError, OverflowError):
+            if not isinstance(record, dict):
+                builder.note("malformed_record", "The annotation is not a JSON object.", None, file, place)
+                continue
+            if key(record.get("image_id")) not in image_of:
+                builder.note("unknown_image", f"No image has the id {record.get('image_id')}.", None, file, place)
+                continue
+            image, category = image_of[key(record.get("image_id"))], categories.get(key(record.get("category_id")), "")
+            if not category:
+                xyxy, fault = None, ("unknown_class", f"No category has the id {record.get('category_id')}.")
+            elif (xyxy := _box(record)) is None:
+                fault = "malformed_box", f"Wanted a bbox of four numbers or a polygon, got {record.get('bbox')!r:.60}."
         get = record.get
-        if (image := image_of.get(key(get("image_id")))) is None:
-            builder.note("unknown_image", f"No image has the id {get('image_id')}.", None, file, place)
-            continue
-        category, xyxy, fault = categories.get(key(get("category_id")), ""), _box(record), None
-        if not category:
-            xyxy, fault = None, ("unknown_class", f"No category has the id {get('category_id')}.")
-        elif xyxy is None:
-            fault = ("malformed_box", f"Wanted a bbox of four numbers or a polygon, got {get('bbox')!r:.60}.")
-        id, crowd, outline = plain_id(get("id"), len(image.labels)), get("iscrowd") in _SET, get("segmentation")
-        shaped, mask = bool(outline) and not is_rectangle(outline), mask_text(outline) if crowd else None
-        label = Label(id, category, xyxy or NO_BOX, crowd, get("ignore") in _SET, file, place, fault, shaped, mask)
+        id = same_id = get("id")
+        if type(id) is not int:
+            id = plain_id(id, len(image.labels))
+            same_id = place if same_id is None else as_number(str(id))
+        label = Label(id, category, xyxy or NO_BOX, get("iscrowd") in _SET, get("ignore") in _SET, file, place, fault)
+        if outline := get("segmentation"):
+            label.shaped, label.mask = not is_rectangle(outline), mask_text(outline) if label.crowd else None
         image.labels.append(label)
-        if get("id") is not None and (first := first_use.setdefault(str(id), place)) is not place:
+        if (first := first_use.setdefault(same_id, place)) is not place:
             builder.findings.append(label_finding("duplicate_id", f"{first} has the same id.", image.name, label))
+
+
+def _also_as_numbers(by_key: dict[str, T]) -> dict[LabelId, T]:
+    return {**by_key, **{as_number(id): value for id, value in by_key.items()}}
 
 
 def _box(record: Record) -> Box | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from boxaudit_core import geometry
+from boxaudit_core.formats.coco import as_number
 from boxaudit_core.records import Dataset
 from boxaudit_core.storage import write_atomically
 
@@ -34,4 +35,4 @@ def write_coco(dataset: Dataset, file: Path) -> None:
 def _own_or_new(ids: Sequence[str | None]) -> Sequence[int | str]:
     if len({*ids} - {None}) < len(ids):
         return range(1, len(ids) + 1)
-    return [int(id) if id.isdecimal() and id == str(int(id)) else id for id in ids if id is not None]
+    return [as_number(id) for id in ids if id is not None]

@@ -70,6 +70,8 @@ class ImageFinder:
         An image goes only to the best of the paths that fit it, so that the labels of a lost
         val/1.jpg never land on train/1.jpg.
         """
+        if not self.images:
+            return [None] * len(wanted)
         matches = [self._find(name, label_file) for name, label_file in wanted]
         best: dict[Path | None, tuple[int, ...]] = {}
         for image, fit in matches:

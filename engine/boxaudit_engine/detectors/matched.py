@@ -9,6 +9,7 @@ import numpy as np
 
 from boxaudit_core.geometry import Array, best_match, iou, nms, sizes
 from boxaudit_core.records import Size
+from boxaudit_engine.detectors.recent import Recent
 from boxaudit_engine.evidence import FirstStage, Readings, SecondStage, Targets
 
 # An output speaks for a box in full from the second overlap, and not at all below the first.
@@ -21,15 +22,19 @@ class MatchedView:
         """`probabilities` is (Q, C + 1), and Q is at least 1."""
         self.size_wh, self._xyxy, self._probabilities, self._appearance = size_wh, xyxy, probabilities, appearance
         self._foreground = 1 - probabilities[:, -1]
+        self._readings = Recent[Readings]()
         self.nbytes = 2 * (xyxy.nbytes + probabilities.nbytes + appearance.nbytes)
 
     @cached_property
     def detections(self) -> Readings:
-        found = self._reading(self._xyxy, np.arange(len(self._xyxy)), np.ones(len(self._xyxy)))
-        found = found[found.foreground >= MIN_FOREGROUND]
+        outputs = np.flatnonzero(self._foreground >= MIN_FOREGROUND)
+        found = self._reading(self._xyxy[outputs], outputs, np.ones(len(outputs)))
         return found[nms(found.xyxy, found.confidence, DETECTION_NMS)]
 
     def read(self, xyxy: Array) -> Readings:
+        return self._readings.get(xyxy, self._read)
+
+    def _read(self, xyxy: Array) -> Readings:
         overlap = iou(xyxy, self._xyxy)
         output = (overlap**2 * (0.05 + self._foreground)).argmax(1)
         return self._reading(xyxy, output, overlap[np.arange(len(xyxy)), output])

@@ -66,17 +66,24 @@ class Clues:
     pair: Array
 
 
-def gather(view: View, labellings: Sequence[Targets], facts: ClassFacts) -> list[Clues]:
-    """The clues about each of several labellings of one image. A box that they share is read once."""
+def gather(view: View, targets: Targets, facts: ClassFacts) -> Clues:
+    return _clues(view, targets, *_followed(view, targets.xyxy), facts)
+
+
+def gather_all(view: View, labellings: Sequence[Targets], facts: ClassFacts) -> list[Clues]:
+    """For several labellings of one image. A box that they share is read once."""
     boxes, rows = np.unique(Targets.joined(labellings).xyxy, axis=0, return_inverse=True)
-    given = view.read(boxes)
-    moved = view.read(given.refined)
-    settled = view.read(moved.refined)
+    given, moved, settled = _followed(view, boxes)
     own_rows = np.split(rows.ravel(), np.cumsum([len(targets) for targets in labellings])[:-1])
     return [
         _clues(view, targets, given[own], moved[own], settled[own], facts)
         for targets, own in zip(labellings, own_rows, strict=True)
     ]
+
+
+def _followed(view: View, xyxy: Array) -> tuple[Readings, Readings, Readings]:
+    given = view.read(xyxy)
+    return given, (moved := view.read(given.refined)), view.read(moved.refined)
 
 
 def _clues(
@@ -86,7 +93,7 @@ def _clues(
     overlap = iou(targets.xyxy, found.xyxy)
     # A label claims the likeliest object near it, and no more than one: a second in the same place may be missing.
     claim = match_once(overlap * (overlap >= CLAIM_IOU) * (0.2 + found.confidence), 1e-9)
-    unclaimed = np.setdiff1d(np.arange(len(found)), claim)
+    unclaimed = np.flatnonzero(~_claimed(claim, len(found))[:-1])
     neighbours, twin = _neighbour_columns(targets, settled)
     contents, pair = _content_columns(targets, found, claim)
     labels = {
@@ -105,6 +112,11 @@ def _clues(
         **facts.columns(spare.xyxy, spare.classes, view.size_wh),
     }
     return Clues(labels, others, given, settled, unclaimed, twin, pair)
+
+
+def _claimed(claim: Array, detections: int) -> Array:
+    """For each detection, whether a label claims it. One more entry, for the index -1, is False."""
+    return np.append(np.bincount(claim[claim >= 0], minlength=detections) > 0, False)
 
 
 def _at(values: Array, index: Array) -> Array:
@@ -157,7 +169,7 @@ def _detection_columns(targets: Targets, found: Readings, overlap: Array, claim:
         "claim_confidence": _at(found.confidence, claim),
         "support": support,
         "nearest_iou": paired_iou(targets.xyxy, _at(found.xyxy, nearest)),
-        "nearest_is_anothers": np.isin(nearest, claim[claim >= 0]) & (nearest != claim),
+        "nearest_is_anothers": _claimed(claim, len(found))[nearest] & (nearest != claim),
         # Of what the model sees in the rest of the image, the share that is of this class.
         "scene_agreement": elsewhere[rows, targets.classes] / (elsewhere.sum(1) + 0.1),
         "scene_objects": elsewhere.sum(1),
@@ -197,7 +209,7 @@ def _likeness_columns(boxes: Readings, classes: Array, targets: Targets, labelle
 def _content_columns(targets: Targets, found: Readings, claim: Array) -> tuple[Columns, Array]:
     """The two objects within each label whose joint box it fits best, leaving out those that others claim."""
     held = (inside(found.xyxy, targets.xyxy).T > 0.7) & (iou(targets.xyxy, found.xyxy) > 0.1)
-    held &= ~np.isin(np.arange(len(found)), claim) | (np.arange(len(found)) == claim[:, None])
+    held &= ~_claimed(claim, len(found))[:-1] | (np.arange(len(found)) == claim[:, None])
     pair, values = np.full((len(targets), 2), -1), np.zeros((len(targets), 2))
     for row in np.flatnonzero(held.sum(1) >= 2):
         members = np.flatnonzero(held[row])

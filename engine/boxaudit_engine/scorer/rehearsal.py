@@ -11,7 +11,7 @@ from boxaudit_core.records import ClassQuality, Size
 from boxaudit_engine.evidence import Readings, Rows, Targets, View
 from boxaudit_engine.labelling import Labelling
 from boxaudit_engine.quality import MIN_LABELS
-from boxaudit_engine.scorer.clues import ClassFacts, Clues, Columns, gather, shape
+from boxaudit_engine.scorer.clues import ClassFacts, Clues, Columns, gather_all, shape
 
 # Finer than the types that users see, because each fault gets a rate of its own: a dataset full of
 # shifted boxes may have no loose ones.
@@ -126,7 +126,7 @@ def rehearse(
             noise.plant(given.xyxy, given.classes, view.size_wh, rates, population, rng)
             for _ in range(rounds if len(given) else 0)
         ]
-        clues, *after = gather(view, [given, *(Targets(one.xyxy, one.classes) for one in plantings)], facts)
+        clues, *after = gather_all(view, [given, *(Targets(one.xyxy, one.classes) for one in plantings)], facts)
         judged = ~labelling.excuses(found.xyxy, found.classes)
         label_rows = labels_seen + np.arange(len(given))
         open_rows = clues.detections[judged[clues.detections]]
@@ -152,7 +152,7 @@ def rehearse(
 
 
 def matrix(columns: Columns, names: Sequence[str]) -> Array:
-    return np.column_stack([columns[name] for name in names]).astype(np.float32)
+    return np.array([columns[name] for name in names], dtype=np.float32).T
 
 
 def _table(

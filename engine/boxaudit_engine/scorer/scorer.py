@@ -33,7 +33,7 @@ class Scorer:
         return cls(ClassFacts.unknown(classes), LabelRules(), UnclaimedRules())
 
     def suspects(self, view: View, targets: Targets, fold: int) -> list[Suspect]:
-        (clues,), found = gather(view, [targets], self.facts), view.detections
+        clues, found = gather(view, targets, self.facts), view.detections
         faults, missing = self.labels.judge(clues.labels, fold), self.unclaimed.judge(clues.unclaimed, fold)[:, 1]
         _blame_one_twin(faults, clues.twin)
         terms = label_losses(view, targets).terms
@@ -47,8 +47,8 @@ class Scorer:
             # An object that a label's fix would cover is that label's error, not a second one.
             if suspect.type == "misplaced":
                 missing *= 1 - suspect.score * (iou(spare.xyxy, suspect.boxes) >= 0.5).any(1)
-        spare, missing = spare[missing >= MIN_SCORE], missing[missing >= MIN_SCORE]
-        terms = detection_losses(view, targets, spare.xyxy).terms
+        kept = missing >= MIN_SCORE
+        spare, missing, terms = spare[kept], missing[kept], detection_losses(view, targets, clues.detections[kept])
         return suspects + [
             Suspect(None, "missing", float(score), xyxy[None], int(seen), p, own)
             for score, xyxy, seen, p, own in zip(

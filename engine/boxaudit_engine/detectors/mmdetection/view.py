@@ -18,6 +18,7 @@ from boxaudit_core.records import Size
 from boxaudit_engine.detectors.class_match import ClassMatch
 from boxaudit_engine.detectors.hardware import to_array
 from boxaudit_engine.detectors.mmdetection.blueprint import box_heads
+from boxaudit_engine.detectors.recent import Recent
 from boxaudit_engine.detectors.two_stage import BACKGROUND, IGNORED, TwoStageView
 from boxaudit_engine.evidence import FirstStage, Readings, SecondStage, Targets
 
@@ -62,6 +63,7 @@ class MMDetectionView(TwoStageView):
             torch.cat([level[0].permute(1, 2, 0).reshape(-1, width) for level in outputs])
             for outputs, width in ((scene.scores, rpn.cls_out_channels), (scene.deltas, 4))
         )
+        self._readings = Recent[Readings]()
         self.nbytes = sum(level.nbytes for level in scene.levels) + 8 * self._anchors.nbytes
         objectness = self._logits[:, 0].sigmoid() if rpn.use_sigmoid_cls else self._logits.softmax(1)[:, 0]
         proposals = rpn.bbox_coder.decode(self._anchors, self._deltas, max_shape=scene.canvas_hw)
@@ -69,6 +71,9 @@ class MMDetectionView(TwoStageView):
         super().__init__(size_wh, self._in_pixels(proposals), to_array(objectness * on_image), MIN_OBJECTNESS)
 
     def read(self, xyxy: Array) -> Readings:
+        return self._readings.get(xyxy, self._read)
+
+    def _read(self, xyxy: Array) -> Readings:
         """As the model predicts: the last stage's box, and the classes by the mean of all stages' logits."""
         probabilities, boxes, appearance = self._predict(xyxy)
         # A box that the last stage still moves is one that the model is unsure of.
