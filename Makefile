@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint java
+.PHONY: demo test lint programs
 
 demo: .venv/engine.installed
 	$(BIN)/boxaudit demo
 
-test: java .venv/dev.installed
+test: programs .venv/dev.installed
 	$(BIN)/pytest
 
 lint: .venv/dev.installed
@@ -15,10 +15,19 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-java:
-	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { \
-	  echo "The tests run a real TorchServe, which needs Java 17 or later."; \
-	  echo "On Debian or Ubuntu: apt-get install openjdk-17-jre-headless"; exit 1; } >&2
+# The tests run a real TorchServe and a real Chromium, and MMDetection's OpenCV needs libGL and glib.
+# On Debian, this installs what is lacking.
+programs:
+	@lacking=; \
+	"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || lacking=" openjdk-17-jre-headless"; \
+	command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
+	  || lacking="$$lacking chromium"; \
+	[ "$$(uname)" != Linux ] || $(PYTHON) -c 'from ctypes import CDLL; CDLL("libGL.so.1"); CDLL("libglib-2.0.so.0")' \
+	  2>/dev/null || lacking="$$lacking libgl1 libglib2.0-0"; \
+	[ -n "$$lacking" ] || exit 0; \
+	echo "The tests need these, which are not installed:$$lacking" >&2; \
+	sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
+	$$sudo apt-get update && $$sudo apt-get install -y --no-install-recommends $$lacking
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

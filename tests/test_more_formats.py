@@ -98,6 +98,7 @@ def test_files_as_people_save_them_read_as_the_clean_one(tmp_path, case):
 @pytest.mark.parametrize(
     ("files", "findings", "counts"),
     [
+        ({"l.json": [bdd({"category": None})]}, [("unknown_class", "[0].labels[0]")], {}),
         ({"a.txt": f"{KITTI}\ncat 1 2 3"}, [("malformed_box", "line 2")], {}),
         (
             {"l.json": [bdd({}, {"box2d": None}, {"box2d": {"x1": 1}})]},

@@ -4,12 +4,21 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from matplotlib.cbook import get_sample_data
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForObjectDetection
+from transformers import (
+    AutoImageProcessor,
+    AutoModelForObjectDetection,
+    ConditionalDetrConfig,
+    ConditionalDetrImageProcessor,
+    ResNetConfig,
+)
 
 import boxaudit
 from boxaudit import demo
+from boxaudit_engine.detectors.pretrained import PretrainedDetector
+from boxaudit_engine.evidence import Subject
 
 DETR = "facebook/detr-resnet-50"
 
@@ -37,13 +46,17 @@ def portraits(tmp_path_factory):
     return folder
 
 
-def test_a_pretrained_detector_is_calibrated_and_then_audits(portraits, tmp_path):
-    # From a folder, at a size that keeps the test short.
-    AutoModelForObjectDetection.from_pretrained(DETR).save_pretrained(tmp_path / "detr")
-    size = {"shortest_edge": 300, "longest_edge": 400}
-    AutoImageProcessor.from_pretrained(DETR, size=size).save_pretrained(tmp_path / "detr")
+@pytest.fixture(scope="module")
+def small_detr(tmp_path_factory):
+    """From a folder, at a size that keeps the tests short."""
+    folder = tmp_path_factory.mktemp("detr")
+    AutoModelForObjectDetection.from_pretrained(DETR).save_pretrained(folder)
+    AutoImageProcessor.from_pretrained(DETR, size={"shortest_edge": 300, "longest_edge": 400}).save_pretrained(folder)
+    return folder
 
-    report = boxaudit.audit(portraits, model=tmp_path / "detr", out=tmp_path / "out")
+
+def test_a_pretrained_detector_is_calibrated_and_then_audits(portraits, small_detr, tmp_path):
+    report = boxaudit.audit(portraits, model=small_detr, out=tmp_path / "out")
     top = {(p.image, p.type, p.suggestion.category) for p in report.proposals[:4]}
     assert {("0.jpg", "wrong_class", "Person"), ("290.jpg", "missing", "Person")} <= top
     assert report.summary.unchecked_classes == ("admiral",)
@@ -67,3 +80,34 @@ def test_a_detector_that_cannot_serve_is_refused_with_the_reason(tmp_path, sourc
     demo.make_dataset(tmp_path, 2, seed=0)
     with pytest.raises(boxaudit.ModelError, match=cause):
         boxaudit.audit(tmp_path, model=source, out=tmp_path / "out")
+
+
+def test_a_bare_detector_is_served_uncalibrated_and_still_ranks(portraits, small_detr, serve):
+    coco = json.loads((portraits / "labels.json").read_text())
+    labels = [
+        {"id": n, "category": name, "bbox": coco["annotations"][n]["bbox"]} for n, name in enumerate(["Dog", "man"])
+    ]
+    with serve("--model", small_detr, "--map", "person=man") as (url, _), boxaudit.Client(url) as client:
+        inspection, info = client.inspect(portraits / "0.jpg", labels), client.model()
+    assert not inspection.calibrated and not info.calibrated and "uncalibrated" in info.warnings[0]
+    top = next(proposal for proposal in inspection.proposals if proposal.annotation_id is not None)
+    assert (top.annotation_id, top.type, top.suggestion.category, top.score > 0.8) == (0, "wrong_class", "man", True)
+
+
+def test_a_detector_that_scores_each_class_apart_is_read_as_its_processor_reads_it(portraits, tmp_path):
+    torch.manual_seed(0)
+    backbone = ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_features=["stage4"])
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = ConditionalDetrConfig(backbone_config=backbone, num_queries=5, id2label={0: "a", 1: "b"}, **sizes)
+    model, processor = AutoModelForObjectDetection.from_config(config).eval(), ConditionalDetrImageProcessor()
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    outputs = model(**processor(images=Image.open(portraits / "0.jpg"), return_tensors="pt"))
+    (theirs,) = processor.post_process_object_detection(outputs, 0, [(300, 400)], top_k=1)
+
+    detector = PretrainedDetector(str(tmp_path), None, {}, None)
+    found = detector.view(Subject("", portraits / "0.jpg", "", (400, 300)), 0).read(theirs["boxes"].detach().numpy())
+    assert found.foreground == pytest.approx(theirs["scores"].tolist(), abs=0.01) and found.fit > 0.99
+    assert found.classes == theirs["labels"].tolist()
+    with pytest.raises(boxaudit.ModelError, match="changed since"):
+        PretrainedDetector(str(tmp_path), None, {}, None, revision="another")

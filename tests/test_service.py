@@ -16,7 +16,7 @@ from ts.context import Context, RequestProcessor
 import boxaudit
 from boxaudit.cli import main
 from boxaudit_core import schemas
-from boxaudit_core.records import METHODS, Label
+from boxaudit_core.records import METHODS, Label, Thresholds
 from boxaudit_handlers.handler import Handler
 
 
@@ -27,12 +27,21 @@ def as_json(query):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_same_proposals_in_process_over_http_and_through_torchserve(inspector, queries, client, method):
     odd = (Label("x", "disc", (1.2345, 2.3456, 40.0001, 50)), Label(2**70, "star", (float("nan"), 0, 5, 5)))
-    batch = [replace(q, method=method) for q in (*queries[:8], replace(queries[8], labels=odd))]
+    batch = [
+        replace(q, method=method, thresholds=Thresholds(nms_iou=0.4))
+        for q in (*queries[:8], replace(queries[8], labels=odd))
+    ]
     expected = [inspector.inspect(query) for query in batch]
     assert sum(len(inspection.proposals) for inspection in expected) > 8
     assert client.inspect_batch(batch) == expected
     assert (
-        client.inspect(batch[0].image, as_json(batch[0])["annotations"], name=batch[0].name, method=method)
+        client.inspect(
+            batch[0].image,
+            as_json(batch[0])["annotations"],
+            name=batch[0].name,
+            method=method,
+            thresholds={"nms_iou": 0.4},
+        )
         == expected[0]
     )
     assert client.model() == inspector.model() and client.ready()
@@ -77,6 +86,7 @@ LABEL = {"id": 1, "category": "disc", "bbox": [1, 2, 30, 40]}
         ({"annotations": [LABEL | {"category": 3}]}, "annotations[0].category"),
         ({"annotations": [LABEL] * (schemas.MAX_LABELS + 1)}, "annotations"),
         ({"method": "guess"}, "method"),
+        ({"thresholds": {"nms_iou": 2}}, "thresholds.nms_iou"),
     ],
 )
 def test_a_bad_request_names_its_field(url, queries, change, field):

@@ -48,7 +48,7 @@ def _labels(records: list[Any], file: str, within: str, builder: Builder) -> lis
             x1, y1, x2, y2 = (float(record["box2d"][corner]) for corner in CORNERS)
             id, category, flags = (
                 plain_id(record.get("id"), position),
-                str(record["category"]),
+                str(record["category"] or ""),
                 record.get("attributes"),
             )
             crowd, ignored = (bool((flags or {}).get(flag)) for flag in ("crowd", "ignored"))
@@ -56,6 +56,7 @@ def _labels(records: list[Any], file: str, within: str, builder: Builder) -> lis
             fault = "malformed_box", f"Wanted a category and a box2d with {', '.join(CORNERS)}, got {record!r:.60}."
             labels.append(Label(position, "", geometry.NO_BOX, file=file, place=place, fault=fault))
         else:
+            unnamed = None if category else ("unknown_class", "The label has no category.")
             shaped = bool(record.get("poly2d") or record.get("rle"))
-            labels.append(Label(id, category, (x1, y1, x2 + 1, y2 + 1), crowd, ignored, file, place, shaped=shaped))
+            labels.append(Label(id, category, (x1, y1, x2 + 1, y2 + 1), crowd, ignored, file, place, unnamed, shaped))
     return labels

@@ -1,4 +1,4 @@
-"""LabelMe: one JSON file for each image. Rectangles, polygons and circles give boxes."""
+"""LabelMe: one JSON file for each image. Every shape that has an area gives a box."""
 
 import math
 from pathlib import Path
@@ -10,7 +10,7 @@ from boxaudit_core.formats.builder import Builder, declared_size
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
-_WITH_AREA = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")
+_NO_AREA = ("point", "points", "line", "linestrip")
 
 
 def read(source: Source, files: list[Path]) -> Dataset:
@@ -32,7 +32,7 @@ def read(source: Source, files: list[Path]) -> Dataset:
             taken.add(path := named)
         labels: list[Label] = []
         for index, shape in enumerate(document["shapes"]):
-            if isinstance(shape, dict) and (shape.get("shape_type") or "polygon") not in _WITH_AREA:
+            if isinstance(shape, dict) and shape.get("shape_type") in _NO_AREA:
                 builder.counts["other_shapes"] += 1
             else:
                 labels.append(_label(shape, len(labels), label_file, f"shapes[{index}]"))

@@ -1,6 +1,6 @@
 // The picture with its boxes: zooming, and dragging them. Boxes are [x1, y1, x2, y2] in the image's pixels.
 
-const CONTEXT = 3.2, MIN_VIEW = 120, DRAG_PIXELS = 5;
+const CONTEXT = 2.8, MIN_VIEW = 120, DRAG_PIXELS = 5;
 // The coordinates that each handle moves.
 const HANDLES = [[0, 1], [1], [2, 1], [2], [2, 3], [3], [0, 3], [0]];
 
@@ -55,10 +55,10 @@ export class Stage {
     let span = Math.max(width / shape, height) * 1.02, centre = [width / 2, height / 2];
     if (boxes.length && !whole) {
       const [x1, y1, x2, y2] = [Math.min, Math.min, Math.max, Math.max].map((pick, i) => pick(...boxes.map((b) => b[i])));
+      // Always in the middle, so that the eye need not hunt for it.
       span = Math.min(span, Math.max(CONTEXT * Math.max((x2 - x1) / shape, y2 - y1), MIN_VIEW));
-      // It may look a little past the image, so that a box at the edge can still be gripped.
-      const near = (at, size, reach) => reach >= size ? size / 2 : clamp(at, reach * 0.45, size - reach * 0.45);
-      centre = [near((x1 + x2) / 2, width, span * shape), near((y1 + y2) / 2, height, span)];
+      span = Math.max(span, 1.15 * Math.max((x2 - x1) / shape, y2 - y1));
+      centre = [(x1 + x2) / 2, (y1 + y2) / 2];
     }
     this.look([centre[0] - span * shape / 2, centre[1] - span / 2, span * shape, span]);
   }
@@ -87,8 +87,12 @@ export class Stage {
     };
     this.layer.replaceChildren();
     const replaced = new Set(scene.fixes.map((fix) => fix.position));
+    // A second label in the same place would be hidden under the one in focus, so it is drawn a little smaller.
+    const hidden = ({ xyxy }) => focus?.label?.xyxy.every((value, i) => Math.abs(value - xyxy[i]) < 6 * pixel);
+    const inset = (xyxy) => xyxy.map((value, i) => value + (i < 2 ? 12 : -12) * pixel);
     for (const label of scene.labels.filter((one) => one.position !== focus?.label?.position)) {
       if (replaced.has(label.position)) box(label.xyxy, "replaced", 1);
+      else if (hidden(label)) box(inset(label.xyxy), "other", 2, `also labelled ${label.category}`);
       else if (label.crowd) box(label.xyxy, "crowd", 1, label.category ? `${label.category} (crowd)` : "ignored");
       else box(label.xyxy, "other", 1, label.category);
     }

@@ -1,0 +1,75 @@
+"""A second audit does only what has changed, and never gives a stale answer."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import boxaudit
+from boxaudit_core import quick
+from boxaudit_core.schemas import ReportSchema
+from boxaudit_engine import fitting
+from boxaudit_engine.inspector import Inspector
+
+
+@pytest.fixture
+def again(shapes, tmp_path, monkeypatch):
+    """A copy of the demo and its audit, and a function that audits it and says which images were inspected."""
+    shutil.copytree(shapes[0].parent, tmp_path, dirs_exist_ok=True)
+    inspected, real = [], Inspector.inspect
+
+    def refuse(*_, **__):
+        raise InterruptedError("fitting again")
+
+    monkeypatch.setattr(Inspector, "inspect", lambda self, query: inspected.append(query.name) or real(self, query))
+    monkeypatch.setattr(fitting, "fit", refuse)
+
+    def audit(**options):
+        inspected.clear()
+        return boxaudit.audit(tmp_path / "shapes", **{"out": tmp_path / "shapes-audit"} | options), sorted(inspected)
+
+    return audit
+
+
+def drop_labels(folder, count):
+    coco = json.loads((folder / "shapes/labels.json").read_text())
+    (folder / "shapes/labels.json").write_text(json.dumps(coco | {"annotations": coco["annotations"][count:]}))
+
+
+def test_only_changed_images_are_inspected_and_the_report_is_that_of_a_whole_run(again, shapes, tmp_path, capsys):
+    assert again() == (shapes[1].report, [])
+    drop_labels(tmp_path, 1)
+    shutil.copyfile(tmp_path / "shapes/images/shapes-009.jpg", tmp_path / "shapes/images/shapes-005.jpg")
+    report, inspected = again(progress=True)
+    assert inspected == ["images/shapes-000.jpg", "images/shapes-005.jpg"] and "--refit" in capsys.readouterr().err
+    assert report == again(model=tmp_path / "shapes-audit/model", out=tmp_path / "whole")[0] != shapes[1].report
+
+
+def test_other_settings_or_another_model_inspect_everything(again, tmp_path):
+    assert len(again(thresholds={"nms_iou": 0.4})[1]) == 90
+    with (tmp_path / "shapes-audit/model/scorer.json").open("a") as file:
+        file.write(" ")
+    assert len(again(thresholds={"nms_iou": 0.4}, model=tmp_path / "shapes-audit/model")[1]) == 90
+
+
+@pytest.mark.parametrize(
+    ("options", "dropped"), [({"refit": True}, 0), ({"seed": 1}, 0), ({"group_by": "x"}, 0), ({}, 60)]
+)
+def test_it_fits_again_when_asked_or_when_much_has_changed(again, tmp_path, options, dropped):
+    drop_labels(tmp_path, dropped)
+    with pytest.raises(InterruptedError):
+        again(**options)
+
+
+def test_the_quick_writer_and_reader_agree_with_the_schema(shapes):
+    report, schema = shapes[1].report, ReportSchema()
+    plain = json.loads(json.dumps(quick.writer(schema)(report)))
+    assert plain == schema.dump(report) and quick.reader(schema)(plain) == schema.load(plain) == report
+
+
+def test_a_stored_report_of_format_1_opens_whole():
+    file = Path(__file__).with_name("stored") / "report-1.json"
+    stored, now = json.loads(file.read_text()), ReportSchema().dump(boxaudit.read_report(file))
+    assert now.pop("model").items() >= stored.pop("model").items()
+    assert {"format_version": 1, **now}.items() >= stored.items()
