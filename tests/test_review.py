@@ -191,6 +191,9 @@ def test_decisions_survive_a_torn_write_a_new_audit_and_their_own_fixes(audit, t
     audit_with(tmp_path / "data", audit, refitted)
     with reviewing(audit) as (url, _):
         assert httpx.get(f"{url}overview").json()["verdicts"] == {"0": "accept", "2": "reject"}
+        decide(url, 0, "reject")
+        assert [change.action for change in boxaudit.apply(audit, dry_run=True).changes] == ["moved"]
+        httpx.post(f"{url}undo", json={}).raise_for_status()
     outcome = boxaudit.apply(audit, out=tmp_path / "fixed", above=0.5)
     assert [change.action for change in outcome.changes] == ["relabelled", "moved", "added"]
     audit_with(tmp_path / "fixed", audit, lambda _: [])

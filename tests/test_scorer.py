@@ -117,8 +117,8 @@ def test_small_objects_in_large_images_get_a_larger_canvas(object_px, image_px, 
 def test_tiles_of_a_large_canvas_are_put_back_in_place():
     image = Image.new("RGB", (800, 560), "grey")
     image.paste("red", (640, 64, 720, 144))
-    semantic = backbone.raw_maps(image, (50, 35))["coarse"][..., :768]
-    whole = backbone.raw_maps(image.crop((400, 0, 800, 272)), (25, 17))["coarse"][..., :768]
+    semantic = backbone.raw_maps([image], (50, 35))[0]["coarse"][..., :768]
+    whole = backbone.raw_maps([image.crop((400, 0, 800, 272))], (25, 17))[0]["coarse"][..., :768]
     assert semantic.shape[:2] == (35, 50)
     assert (semantic[:17, 25:] - whole).abs().mean() < 0.1 * (semantic[:17, :25] - whole).abs().mean()
 

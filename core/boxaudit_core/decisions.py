@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -19,8 +20,10 @@ FILE, FORMAT_VERSION = "decisions.jsonl", 1
 # "checked" ends the review of one image of the random sample, and "undo" takes a decision back.
 Verdict = Literal["accept", "reject", "unsure", "checked", "undo"]
 Origin = Literal["proposal", "reviewer", "sample"]
-# A found object's box changes from fit to fit. A label's changes only when someone edits it.
-SAME_OBJECT, SAME_LABEL = 0.5, 0.95
+# A found object's box changes from fit to fit, but still overlaps the old one this much.
+SAME_OBJECT = 0.5
+# In pixels: what rounding to hundredths can do to the box of a label that nobody has touched.
+SAME_PLACE = 0.025
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +45,14 @@ class Decision:
     # For "checked": how many labels the image had.
     labels: int | None = None
     undoes: str | None = None
+    # An earlier decision on the same proposal, perhaps as another audit had it.
+    replaces: str | None = None
 
-    def is_about(self, type: ErrorType, category: str, xyxy: Box) -> bool:
-        if self.type != type or self.xyxy is None:
+    def is_on(self, category: str | None, xyxy: Box | None) -> bool:
+        """Whether it judged just that class and box."""
+        if not (self.xyxy and xyxy and self.category == category):
             return False
-        overlap = float(geometry.paired_iou(np.array(self.xyxy), np.array(xyxy)))
-        return overlap >= SAME_OBJECT if type == "missing" else overlap >= SAME_LABEL and self.category == category
+        return all(abs(own - other) < SAME_PLACE for own, other in zip(self.xyxy, xyxy, strict=True))
 
 
 class DecisionSchema(schemas.RecordSchema):
@@ -66,6 +71,7 @@ class DecisionSchema(schemas.RecordSchema):
     fix = fields.Nested(schemas.SuggestionSchema)
     labels = fields.Integer()
     undoes = fields.String()
+    replaces = fields.String()
 
 
 def read_decisions(file: Path) -> list[Decision]:
@@ -123,14 +129,25 @@ def decided(proposals: Sequence[Proposal], decisions: Iterable[Decision]) -> dic
     for image, ranks in ranks_of.items():
         boxes = geometry.stack(proposals[rank].xyxy for rank in ranks)
         for decision in by_image[image]:
-            # A decision is about one proposal: of two on much the same box, the nearer, and then the same label.
+            # A decision is about one proposal: the nearest that fits.
             overlap = geometry.paired_iou(boxes, np.array(decision.xyxy))
-            near = [(overlap[row], ranks[row]) for row in np.flatnonzero(overlap >= SAME_OBJECT)]
-            fitting = [
-                (fit, p.position == decision.position, -rank)
-                for fit, rank in near
-                if decision.is_about((p := proposals[rank]).type, p.category, p.xyxy)
-            ]
-            if fitting:
-                found[-max(fitting)[2]] = decision
+            near = (ranks[row] for row in np.argsort(-overlap, kind="stable") if overlap[row] >= SAME_OBJECT)
+            for rank in islice((rank for rank in near if _fits(decision, proposals[rank])), 1):
+                found[rank] = decision
     return found
+
+
+def _fits(decision: Decision, proposal: Proposal) -> bool:
+    if decision.type == proposal.type == "missing":
+        # Another fit may take the object for another class. But a label that was drawn may be on another object.
+        return decision.origin == "proposal" or decision.category == proposal.category
+    return decision.type == proposal.type and decision.is_on(proposal.category, proposal.xyxy)
+
+
+def accepted(decisions: Iterable[Decision]) -> list[Decision]:
+    """Those that no later decision about the same thing overrules."""
+    standing: dict[str, list[Decision]] = defaultdict(list)
+    for later in decisions:
+        others = (d for d in standing[later.image] if d.type != later.type or not d.is_on(later.category, later.xyxy))
+        standing[later.image] = [*(d for d in others if d.id != later.replaces), later]
+    return [decision for own in standing.values() for decision in own if decision.verdict == "accept"]

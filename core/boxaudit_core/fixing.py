@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from boxaudit_core import geometry, rules
-from boxaudit_core.decisions import Decision, decided
+from boxaudit_core.decisions import SAME_PLACE, Decision, accepted, decided
 from boxaudit_core.records import Box, Dataset, ErrorType, Label, Proposal, Sample, Suggestion
 
 # A new box that overlaps a label of its class this much is that label again.
 ALREADY_THERE = 0.7
-# In pixels: what rounding to hundredths can do to a box that nobody has touched.
-SAME_PLACE = 0.025
 
 
 @dataclass(frozen=True)
@@ -65,17 +63,6 @@ def wishes(proposals: Sequence[Proposal], decisions: Sequence[Decision], above: 
         for d in accepted(decisions)
         if d.type and d.category is not None and d.xyxy and d.fix
     ]
-
-
-def accepted(decisions: Iterable[Decision]) -> list[Decision]:
-    """Those that no later decision about the same thing overrules."""
-    standing: dict[str, list[Decision]] = defaultdict(list)
-    for later in decisions:
-        if later.type and later.category is not None and later.xyxy:
-            about = later.type, later.category, later.xyxy
-            kept = (d for d in standing[later.image] if not (d.is_about(*about) and d.position == later.position))
-            standing[later.image] = [*kept, later]
-    return [decision for own in standing.values() for decision in own if decision.verdict == "accept"]
 
 
 def changes(dataset: Dataset, wanted: Sequence[Wish], repair: bool, drop_masks: bool) -> list[Change]:

@@ -34,7 +34,8 @@ class Inspector:
         self._loosely = {} if model.info.calibrated else {plain(name): i for name, i in self._checked.items()}
         self._rules = Scorer.uncalibrated(len(self._names))
         self._views: OrderedDict[tuple[str, int], View] = OrderedDict()
-        self._lock = threading.Lock()
+        # Two images at a time, so that one is decoded while the other is in the backbones. An edit waits for neither.
+        self._lock, self._viewing = threading.Lock(), threading.Semaphore(2)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Inspector":
@@ -53,8 +54,8 @@ class Inspector:
         # Rounded as a request rounds them, so that every interface gives the same answer.
         query = replace(query, labels=tuple(replace(one, xyxy=geometry.rounded(one.xyxy)) for one in query.labels))
         method, classes = self._model.info.method_for(query.method), self._classes_of(query.labels)
+        fold, view = self._view(query)
         with self._lock:
-            fold, view = self._view(query)
             usable, findings = rules.screen(query.labels, view.size_wh, query.name)
             labelling = Labelling.of(query.labels, usable, classes, view.size_wh)
             if method in PAPER_METHODS:
@@ -88,11 +89,15 @@ class Inspector:
         else:
             size_wh = images.read_header(query.image).size_wh
             subject = Subject(query.name, query.image, groups.digest(query.image), size_wh)
-        fold = self._model.folds.judge_of(query.name, query.image, subject.digest)
-        view = self._views.pop((subject.digest, fold), None) or detector.view(subject, fold)
-        self._views[subject.digest, fold] = view
-        while len(self._views) > REMEMBERED_VIEWS or sum(v.nbytes for v in self._views.values()) > REMEMBERED_BYTES:
-            self._views.popitem(last=False)
+        key = subject.digest, (fold := self._model.folds.judge_of(query.name, query.image, subject.digest))
+        if (view := self._views.get(key)) is None:
+            with self._viewing:
+                view = detector.view(subject, fold)
+        with self._lock:
+            self._views[key] = view
+            self._views.move_to_end(key)
+            while len(self._views) > REMEMBERED_VIEWS or sum(v.nbytes for v in self._views.values()) > REMEMBERED_BYTES:
+                self._views.popitem(last=False)
         return fold, view
 
     def _standing(self, suspects: list[Suspect], labelling: Labelling) -> list[Suspect]:

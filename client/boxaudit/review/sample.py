@@ -9,8 +9,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from boxaudit_core.decisions import Decision
-from boxaudit_core.fixing import accepted
+from boxaudit_core.decisions import Decision, accepted
 
 Z = 1.96
 
@@ -52,7 +51,7 @@ def estimate(counts: Sequence[tuple[int, int]]) -> Estimate | None:
     if n > 1 and 0 < rate < 1:
         variance = n / (n - 1) * ((errors - rate * labels) ** 2).sum() / labels.sum() ** 2
         # Student's quantile in place of Z, since that variance is itself an estimate, from the images with errors.
-        inflation = (1 + (Z**2 + 1) / (4 * max(np.count_nonzero(errors) - 1, 0.5))) ** 2
+        inflation = (1 + (Z**2 + 1) / (4 * max(int(np.count_nonzero(errors)) - 1, 0.5))) ** 2
         worth = max(float(min(rate * (1 - rate) / max(variance, 1e-12), labels.sum()) / inflation), worth)
     centre = (rate + Z**2 / (2 * worth)) / (1 + Z**2 / worth)
     half = Z * math.sqrt(rate * (1 - rate) / worth + Z**2 / (4 * worth**2)) / (1 + Z**2 / worth)

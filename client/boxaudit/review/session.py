@@ -1,7 +1,6 @@
 """What the page asks for, and what it decides. Boxes here are xyxy."""
 
 import io
-import math
 import threading
 import uuid
 from collections import Counter
@@ -13,9 +12,9 @@ from typing import Any
 from marshmallow import Schema, ValidationError, fields, validate
 
 from boxaudit.review import sample as sampling
-from boxaudit_core import decisions, fixing, geometry, images
+from boxaudit_core import decisions, fixing, geometry, images, rules
 from boxaudit_core.decisions import Decision
-from boxaudit_core.records import ERROR_TYPES, Dataset, ErrorType, Label, Report, Suggestion
+from boxaudit_core.records import ERROR_TYPES, Dataset, ErrorType, Label, Report, Sample, Suggestion
 
 # Precision is also given over this many of the latest decisions, since it falls on the way down the list.
 RECENT = 20
@@ -90,16 +89,16 @@ class Session:
         sample = self._samples[image]
         own = (d for d in self._decisions if d.image == sample.name and (d.origin == "sample" or not blind))
         fixes = []
-        for d in fixing.accepted(own):
+        for d in decisions.accepted(own):
             position = None if d.type == "missing" else fixing.position_of(d, sample.labels)
             # One whose label is gone, or whose object has a label now, was applied before this audit.
             new = [Label("", d.fix.category or "", d.fix.xyxy)] if d.fix and d.fix.xyxy else []
             if d.fix and (position is not None or (d.type == "missing" and not fixing.repeats(new[0], sample.labels))):
                 fixes.append({"id": d.id, "position": position, **_for_page(d.fix, d.category)})
+        # Broken labels and exact duplicates are findings, which no review could see or decide.
+        usable = ((position, sample.labels[position]) for position in _usable(sample))
         labels = [
-            {"position": position, "category": label.category, "xyxy": label.xyxy, "crowd": label.crowd}
-            for position, label in enumerate(sample.labels)
-            if not label.fault and math.isfinite(sum(label.xyxy))
+            {"position": at, "category": one.category, "xyxy": one.xyxy, "crowd": one.crowd} for at, one in usable
         ]
         return {"image": image, "name": sample.name, "size": sample.size_wh, "labels": labels, "fixes": fixes}
 
@@ -115,12 +114,13 @@ class Session:
         sample, verdict = self._samples[request["image"]], request["verdict"]
         decision = self._new(verdict, "sample" if request["blind"] else "reviewer", sample.name)
         if verdict == "checked":
-            return self._record(replace(decision, labels=sum(not label.crowd for label in sample.labels)))
+            return self._record(replace(decision, labels=sum(not sample.labels[i].crowd for i in _usable(sample))))
         fix = self._checked_fix(request["fix"], request["image"]) if verdict == "accept" else None
         if request["rank"] is not None:
             p = self._report.proposals[request["rank"]]
             about: tuple[Any, ...] = p.type, p.category, p.xyxy, p.annotation_id, p.position
-            decision = replace(decision, origin="proposal", image=p.image)
+            earlier = self._decided.get(request["rank"])
+            decision = replace(decision, origin="proposal", image=p.image, replaces=earlier.id if earlier else None)
         elif fix and request["position"] is not None:
             label = sample.labels[request["position"]]
             about = _type_of(fix, label), label.category, label.xyxy, label.id, request["position"]
@@ -179,6 +179,10 @@ class Session:
             "recent": Counter(verdicts[-RECENT:]),
             "sample": estimate and asdict(estimate),
         }
+
+
+def _usable(sample: Sample) -> list[int]:
+    return rules.screen(sample.labels, sample.size_wh, sample.name)[0]
 
 
 def _for_page(fix: Suggestion, category: str | None) -> dict[str, Any]:

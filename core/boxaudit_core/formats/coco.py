@@ -141,7 +141,7 @@ def _read_labels(
 
 
 def _also_as_numbers(by_key: dict[str, T]) -> dict[LabelId, T]:
-    return {**by_key, **{as_number(id): value for id, value in by_key.items()}}
+    return {spelling: value for id, value in by_key.items() for spelling in (id, as_number(id))}
 
 
 def _box(record: Record) -> Box | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -45,13 +46,17 @@ def _through_openvino(key: str, make: Callable[[], nn.Module], example_hw: tuple
     openvino = _openvino()
     name = hashlib.sha256(f"{key} {openvino.__version__}".encode()).hexdigest()[:24]
     core, folder = openvino.Core(), cache_home() / "networks" / name
+    core.set_property({"ENABLE_MMAP": False})
     try:
         model = core.read_model(folder / "network.xml")
     except RuntimeError:
         example = torch.zeros(1, *example_hw, 3, dtype=torch.uint8)
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            model = openvino.convert_model(make().eval(), example_input=example, input=[[1, -1, -1, 3]])
-        _keep(model, folder)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad(), TemporaryDirectory() as scratch:
+            converted = openvino.convert_model(make().eval(), example_input=example, input=[[1, -1, -1, 3]])
+            openvino.save_model(converted, Path(scratch, "network.xml"), compress_to_fp16=False)
+            # Read back, since a network that has been saved differs in its last digits from one that has not.
+            model = core.read_model(Path(scratch, "network.xml"))
+            _keep(Path(scratch), folder)
     settings = {
         "INFERENCE_PRECISION_HINT": _PRECISIONS[hardware.precision()],
         "INFERENCE_NUM_THREADS": hardware.cores(),
@@ -67,12 +72,11 @@ def _through_openvino(key: str, make: Callable[[], nn.Module], example_hw: tuple
     return run
 
 
-def _keep(model: Any, folder: Path) -> None:
+def _keep(files: Path, folder: Path) -> None:
     """If it cannot be kept, as on a read-only disk, it is converted again at the next start."""
     draft = folder.with_name(f".{uuid.uuid4().hex}")
-    with suppress(OSError, RuntimeError):
-        draft.mkdir(mode=0o700, parents=True)
-        _openvino().save_model(model, draft / "network.xml", compress_to_fp16=False)
+    with suppress(OSError):
+        shutil.copytree(files, draft)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     shutil.rmtree(draft, ignore_errors=True)

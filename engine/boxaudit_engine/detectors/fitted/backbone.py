@@ -133,7 +133,8 @@ def raw_maps(images: Sequence[Image.Image], grid_wh: Size) -> list[dict[str, Ten
     (semantic, local), (w, h) = pretrained(), grid_wh
 
     def pixels(cell: int) -> Array:
-        return np.stack([one.resize((w * cell, h * cell), Image.Resampling.BICUBIC, reducing_gap=3) for one in images])
+        resized = (one.resize((w * cell, h * cell), Image.Resampling.BICUBIC, reducing_gap=3) for one in images)
+        return np.stack([np.asarray(one) for one in resized])
 
     def tokens(tile: Array) -> Tensor:
         return semantic(np.ascontiguousarray(tile))[0].unflatten(1, (tile.shape[1] // DINO_PATCH, -1))
