@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from boxaudit import demo
-from boxaudit_core import groups
+from boxaudit_core import groups, likeness
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import Query
@@ -67,7 +67,7 @@ def test_a_pattern_groups_by_what_it_captures():
 def test_a_group_stays_in_one_fold_and_every_fold_gets_images(sizes, seed):
     rng, videos = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
     prints = [
-        groups.Fingerprint(f"v{video}.mp4_{i}.jpg", f"{i:x}", rng.integers(256, size=(groups.THUMBNAIL,) * 2))
+        groups.Fingerprint(f"v{video}.mp4_{i}.jpg", f"{i:x}", rng.integers(256, size=(likeness.THUMBNAIL,) * 2))
         for i, video in enumerate(videos)
     ]
     assigned, _ = folds.assign(prints, rng.integers(3, size=(len(prints), 2)), None, seed)
@@ -156,3 +156,13 @@ def test_the_cache_stays_within_its_limit_and_heals(tmp_path):
     assert cache.get("59", pytest.fail)["x"][0] == 59
     (tmp_path / "59.safetensors").write_bytes(b"torn")
     assert cache.get("59", lambda: {"x": np.ones(1)})["x"][0] == 1
+
+
+def test_hashing_finds_the_copies_that_comparing_all_pairs_does(monkeypatch):
+    rng = np.random.default_rng(0)
+    originals = rng.integers(40, 200, (600, likeness.THUMBNAIL, likeness.THUMBNAIL))
+    copies = np.rot90(originals[:200], 1, (1, 2)) + rng.integers(-25, 25, (200, *originals.shape[1:]))
+    prints = [groups.Fingerprint(f"{n}x", str(n), one) for n, one in enumerate([*originals, *copies])]
+    exact = groups.Index(prints).groups().tolist()
+    monkeypatch.setattr(likeness, "ALL_PAIRS_UP_TO", 0)
+    assert groups.Index(prints).groups().tolist() == exact == [*range(600), *range(200)]

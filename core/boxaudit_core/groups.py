@@ -9,7 +9,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from itertools import compress
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import Image
@@ -17,17 +18,18 @@ from PIL import Image
 from boxaudit_core import images
 from boxaudit_core.errors import BoxauditError, ImageError
 from boxaudit_core.geometry import Array
+from boxaudit_core.likeness import THUMBNAIL, Likeness
+from boxaudit_core.overlapping import overlapped
 from boxaudit_core.progress import QUIET, Progress
 from boxaudit_core.records import Finding, Sample
 from boxaudit_core.rules import finding
 
-THUMBNAIL = 24
 # Correlations of fine structure. Unrelated images of one kind of surface stay low, since shading is
 # taken out first. A false link costs a fold little; a missed one lets a head see its test image.
 COPY = 0.95
 SAME_PICTURE = 0.65
 NEXT_FRAME = 0.4
-_BLOCK = 512
+_BLOCK, _READERS = 256, 4
 
 _ROBOFLOW = re.compile(r"(.+?)(?:_(?:jpe?g|png|bmp|webp|tiff?))*\.rf\.[0-9a-z]+", re.IGNORECASE)
 _VIDEO = re.compile(r"(.*?(?:[._-](?:mov|mp4|avi|mkv|webm)|frame))[._ -]*(?:frame[._ -]*)?\d+", re.IGNORECASE)
@@ -54,14 +56,20 @@ def fingerprint_all(
     samples: Sequence[Sample], progress: Progress = QUIET
 ) -> tuple[list[Sample], list[Fingerprint], list[Finding]]:
     """The samples whose images decode, their fingerprints, and a finding for each that does not."""
-    readable, prints, findings = [], [], []
-    for sample in progress.over(samples, "Reading images"):
+
+    def attempt(sample: Sample) -> Fingerprint | Finding:
         try:
-            if sample.path:
-                prints.append(fingerprint(sample.name, images.read_bytes(sample.path)))
-                readable.append(sample)
+            return fingerprint(sample.name, images.read_bytes(sample.path or Path()))
         except ImageError as error:
-            findings.append(finding("image_unreadable", str(error), sample.name))
+            return finding("image_unreadable", str(error), sample.name)
+
+    present = [sample for sample in samples if sample.path]
+    made = list(progress.over(overlapped(attempt, present, _READERS), "Reading images", len(present)))
+    readable = [sample for sample, one in zip(present, made, strict=True) if isinstance(one, Fingerprint)]
+    prints, findings = (
+        [one for one in made if isinstance(one, Fingerprint)],
+        [one for one in made if isinstance(one, Finding)],
+    )
     return readable, prints, findings
 
 
@@ -83,7 +91,7 @@ class Index:
         except re.error as error:
             raise BoxauditError(f"The group pattern {pattern!r} is no regular expression: {error}.") from error
         self.prints, self._copies_only = prints, copies_only
-        self._structure = _structure([known.thumbnail for known in prints])
+        self._likeness = Likeness([known.thumbnail for known in prints])
         self._by_key: dict[str, list[int]] = defaultdict(list)
         self._by_number: dict[tuple[str, int], list[int]] = defaultdict(list)
         for index, known in enumerate(prints):
@@ -96,8 +104,8 @@ class Index:
         """The known image that this one is most surely a near-duplicate of."""
         if same_file := self._by_key.get(f"file:{image.digest}"):
             return same_file[0]
-        likeness, linked = next(self._links([image]))
-        return max(linked, key=likeness.__getitem__, default=None)
+        poses, linked = next(self._links([image]))
+        return linked[self._likeness.between(poses, linked).argmax()] if linked else None
 
     def groups(self) -> Array:
         """For each known image, the lowest index in its group."""
@@ -116,21 +124,18 @@ class Index:
         return np.array([root(index) for index in range(len(parent))], dtype=np.int64)
 
     def _links(self, queries: Sequence[Fingerprint]) -> Iterator[tuple[Array, list[int]]]:
+        """For each, its poses and the known images that it is linked to."""
         for start in range(0, len(queries), _BLOCK):
             block = queries[start : start + _BLOCK]
-            likeness = np.zeros((len(block), len(self.prints)), dtype=np.float32)
-            for turns in range(4):
-                turned = [np.rot90(image.thumbnail, turns) for image in block]
-                for pose in (turned, [np.fliplr(thumbnail) for thumbnail in turned]):
-                    np.maximum(likeness, _structure(pose) @ self._structure.T, out=likeness)
-            for image, row in zip(block, likeness, strict=True):
-                linked = np.flatnonzero(row >= (COPY if self._copies_only else SAME_PICTURE)).tolist()
+            poses = Likeness.poses([image.thumbnail for image in block])
+            alike = self._likeness.alike(poses, COPY if self._copies_only else SAME_PICTURE)
+            for image, own, linked in zip(block, poses.swapaxes(0, 1), alike, strict=True):
                 linked += [self._by_key[key][0] for key in self._keys(image) if key in self._by_key]
                 if not self._copies_only and (number := _number(image.name)):
-                    for step in (-2, -1, 1, 2):
-                        beside = self._by_number.get((number[0], number[1] + step), [])
-                        linked += [other for other in beside if row[other] >= NEXT_FRAME]
-                yield row, linked
+                    numbers = ((number[0], number[1] + step) for step in (-2, -1, 1, 2))
+                    beside = [other for near in numbers for other in self._by_number.get(near, [])]
+                    linked += compress(beside, self._likeness.between(own, beside) >= NEXT_FRAME)
+                yield own, linked
 
     def _keys(self, image: Fingerprint) -> Iterator[str]:
         yield f"file:{image.digest}"
@@ -147,14 +152,3 @@ class Index:
 def _number(name: str) -> tuple[str, int] | None:
     numbered = _NUMBERED.fullmatch(original_name(name))
     return (numbered[1], int(numbered[2])) if numbered else None
-
-
-def _structure(thumbnails: Sequence[Array]) -> Array:
-    """Each thumbnail's Laplacian as a vector, of unit length unless the image is nearly flat."""
-    grey = np.array(thumbnails, dtype=np.float32).reshape(-1, THUMBNAIL, THUMBNAIL)
-    around = grey[:, :-2, 1:-1] + grey[:, 2:, 1:-1] + grey[:, 1:-1, :-2] + grey[:, 1:-1, 2:]
-    detail = 4 * grey[:, 1:-1, 1:-1] - around
-    # Letterbox bars and seams are shared by unrelated images, and would outweigh their content.
-    detail -= np.median(detail, axis=1, keepdims=True) + np.median(detail, axis=2, keepdims=True)
-    flat = detail.reshape(len(grey), (THUMBNAIL - 2) ** 2)
-    return flat / np.maximum(np.linalg.norm(flat, axis=1, keepdims=True), THUMBNAIL)
