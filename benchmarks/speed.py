@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -29,7 +30,7 @@ from timing import command, listening, median_seconds, seconds
 
 # What was timed, the figure, what it is compared with, and the target.
 Row = tuple[str, str, str, str]
-NEW_IMAGES, CLEANLAB_IMAGES = 40, 500
+NEW_IMAGES, CLEANLAB_IMAGES = 24, 500
 
 
 def main() -> None:
@@ -44,8 +45,8 @@ def main() -> None:
     print("| Work | Measured | Ratio | Target |\n|---|---|---|---|")
     for part in options.parts:
         if not (kept := options.work / f"{part}.md").exists():
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                kept.write_text(pool.apply(_table, (part, options)))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                kept.write_text(pool.submit(_table, part, options).result())
         print(kept.read_text(), end="", flush=True)
 
 
@@ -206,16 +207,8 @@ def growth(options: argparse.Namespace) -> Iterator[Row]:
         (folder := options.work / f"times-{times}").mkdir()
         (data := folder / "data").mkdir()
         copies, out = range(times), folder / "out"
-        images = [
-            i | {"id": f"{n}-{i['id']}", "file_name": f"{n}/{i['file_name']}"} for n in copies for i in coco["images"]
-        ]
-        labels = [
-            a | {"id": f"{n}-{a['id']}", "image_id": f"{n}-{a['image_id']}"}
-            for n in copies
-            for a in coco["annotations"]
-        ]
-        (data / "l.json").write_text(json.dumps(coco | {"images": images, "annotations": labels}))
-        for image in images:
+        (data / "l.json").write_text(json.dumps(larger := _repeated(coco, times)))
+        for image in larger["images"]:
             (file := data / image["file_name"]).parent.mkdir(exist_ok=True)
             Image.fromarray(rng.integers(256, size=(24, 32), dtype=np.uint8)).resize((640, 480)).save(file)
         errors = [error | {"image": f"{n}/{error['image']}"} for n in copies for error in truth["errors"]]
@@ -244,7 +237,31 @@ def growth(options: argparse.Namespace) -> Iterator[Row]:
         yield f"{work}, 5,000 and 50,000 images", f"{usual:.1f} s, {large:.1f} s", f"{large / usual:.1f} times", "10"
 
 
-PARTS = {part.__name__: part for part in (baseline, audits, inspections, predictions, reading, growth)}
+def memory(options: argparse.Namespace) -> Iterator[Row]:
+    """The images are copies, whose features are cached, but for one in a hundred."""
+    coco, folder = _repeated(json.loads(options.labels.read_bytes()), 10), options.work / "tenfold"
+    for number, image in enumerate(coco["images"]):
+        (file := folder / image["file_name"]).parent.mkdir(parents=True, exist_ok=True)
+        original = (options.images / image["file_name"].partition("/")[2]).read_bytes()
+        file.write_bytes(original + b"new" * (number % 100 == 0))
+    (folder / "labels.json").write_text(json.dumps(coco))
+    peak = command("audit", folder, "--out", options.work / "tenfold-audit")[1]
+    yield "Peak memory of `audit` on ten copies of those images", f"{peak:.2f} GB", "", "3 GB"
+
+
+def _repeated(coco: dict, times: int) -> dict:
+    """Each copy of the images is in a folder of its own."""
+    copies = range(times)
+    images = [
+        i | {"id": f"{n}-{i['id']}", "file_name": f"{n}/{i['file_name']}"} for n in copies for i in coco["images"]
+    ]
+    labels = [
+        a | {"id": f"{n}-{a['id']}", "image_id": f"{n}-{a['image_id']}"} for n in copies for a in coco["annotations"]
+    ]
+    return coco | {"images": images, "annotations": labels}
+
+
+PARTS = {part.__name__: part for part in (baseline, audits, inspections, predictions, reading, growth, memory)}
 
 if __name__ == "__main__":
     main()

@@ -8,7 +8,7 @@ from typing import Any, Self
 import httpx
 from marshmallow import ValidationError
 
-from boxaudit_core import images, schemas
+from boxaudit_core import images, quick, schemas
 from boxaudit_core.errors import BoxauditError, ServiceError
 from boxaudit_core.records import DEFAULT_METHOD, Inspection, Method, ModelInfo, Query
 
@@ -61,7 +61,7 @@ class Client:
             "thresholds": json.dumps(thresholds or {}),
         }
         reply = self._call("POST", "/v1/inspect", "proposals", data=form, files={"image": ("image", image)})
-        return schemas.InspectionSchema().load(reply)
+        return quick.read_inspection(reply)
 
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
         """One result for each query, in order. A query that is refused gives its error in its place."""
@@ -73,7 +73,7 @@ class Client:
         reply = self._call(
             "POST", "/v1/inspect/batch", "results", content=body, headers={"Content-Type": "application/json"}
         )
-        return [schemas.inspection_or_error(result) for result in reply["results"]]
+        return [quick.inspection_or_error(result) for result in reply["results"]]
 
     def _call(self, method: str, path: str, expected: str, **options: Any) -> dict[str, Any]:
         try:

@@ -14,7 +14,6 @@ import boxaudit_engine
 from boxaudit_core import groups, quick
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.records import Backend, Dataset, Inspection, ModelInfo, Query
-from boxaudit_core.schemas import InspectionSchema
 from boxaudit_core.storage import write_atomically
 from boxaudit_engine.model_folder import FILES
 
@@ -53,7 +52,6 @@ class _Remembering:
 
     def __init__(self, backend: Backend, identity: str, file: BinaryIO) -> None:
         self._backend, self._identity, self._file = backend, identity, file
-        self._read, self._write = quick.reader(InspectionSchema()), quick.writer(InspectionSchema())
         file.seek(0)
         self._known = {line.partition(b" ")[0]: line for line in file}
         self.used: dict[bytes, bytes] = {}
@@ -78,14 +76,17 @@ class _Remembering:
 
     def _recall(self, key: bytes) -> Inspection | None:
         with suppress(KeyError, ValueError, TypeError):
-            inspection = self._read(json.loads(self._known[key].partition(b" ")[2]))
+            inspection = quick.read_inspection(json.loads(self._known[key].partition(b" ")[2]))
             self.used[key] = self._known[key].rstrip() + b"\n"
             return inspection
         return None
 
     def _keep(self, key: bytes, result: Inspection | BoxauditError) -> Inspection | BoxauditError:
         if isinstance(result, Inspection):
-            self.used[key] = b"%s %s\n" % (key, json.dumps(self._write(replace(result, findings=()))).encode())
+            self.used[key] = b"%s %s\n" % (
+                key,
+                json.dumps(quick.write_inspection(replace(result, findings=()))).encode(),
+            )
             self._file.write(self.used[key])
             self._file.flush()
         return result

@@ -1,4 +1,4 @@
-"""A schema as two plain functions, for boxaudit's own large files. They are several times quicker, and check little."""
+"""A schema as two plain functions, for what boxaudit itself wrote. They are several times quicker, and check little."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from marshmallow import fields
 
 from boxaudit_core import geometry
-from boxaudit_core.schemas import BoxField, RecordSchema
+from boxaudit_core.errors import ImageError, ServiceError
+from boxaudit_core.records import Inspection
+from boxaudit_core.schemas import BoxField, InspectionSchema, RecordSchema
 
 Convert = Callable[[Any], Any]
 
@@ -56,3 +58,15 @@ def _reading(field: fields.Field[Any]) -> Convert | None:
         each = _reading(field.inner)
         return tuple if each is None else lambda values: tuple(map(each, values))
     return (lambda xywh: geometry.rounded(geometry.from_xywh(xywh))) if isinstance(field, BoxField) else None
+
+
+write_inspection, read_inspection = writer(InspectionSchema()), reader(InspectionSchema())
+
+
+def inspection_or_error(reply: Any) -> Inspection | ImageError | ServiceError:
+    """What a reply to one query stands for: a problem document is an error."""
+    if "proposals" in reply:
+        return read_inspection(reply)
+    if list(reply.get("errors", {})) == ["image"]:
+        return ImageError(reply["errors"]["image"])
+    return ServiceError(str(reply.get("detail", reply)), reply.get("status"))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from marshmallow import EXCLUDE, RAISE, Schema, ValidationError, fields, post_dump, post_load, pre_load, validate
 
 from boxaudit_core import geometry, masks, records
-from boxaudit_core.errors import ImageError, ServiceError
+from boxaudit_core.errors import ImageError
 
 REPORT_VERSION = 1
 MAX_LABELS = 10_000
@@ -290,15 +290,6 @@ def problem_with_fields(error: ValidationError | ImageError) -> dict[str, Any]:
     errors = dict(list(errors.items())[:MAX_ERRORS_SHOWN])
     detail = " ".join(f"{field}: {message}" for field, message in errors.items())
     return {**problem(422, "Unprocessable Content", detail), "errors": errors}
-
-
-def inspection_or_error(reply: Any) -> records.Inspection | ImageError | ServiceError:
-    """What a reply to one query stands for: a problem document is an error."""
-    if "proposals" in reply:
-        return InspectionSchema().load(reply)
-    if list(reply.get("errors", {})) == ["image"]:
-        return ImageError(reply["errors"]["image"])
-    return ServiceError(str(reply.get("detail", reply)), reply.get("status"))
 
 
 def parse_json(text: str | bytes, field: str) -> Any:

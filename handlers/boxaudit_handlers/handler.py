@@ -7,7 +7,7 @@ from typing import Any
 
 from marshmallow import ValidationError
 
-from boxaudit_core import schemas
+from boxaudit_core import quick, schemas
 from boxaudit_core.errors import ImageError
 from boxaudit_engine.inspector import Inspector
 
@@ -39,7 +39,7 @@ class Handler:
     def _answer(self, body: Any) -> dict[str, Any]:
         if body == {"describe": "model"}:
             return schemas.ModelInfoSchema().dump(self._inspector.model())
-        return schemas.InspectionSchema().dump(self._inspector.inspect(schemas.QuerySchema().load(body)))
+        return quick.write_inspection(self._inspector.inspect(schemas.QuerySchema().load(body)))
 
 
 def _decode(request: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from flask import Flask, Response, request
 from marshmallow import ValidationError
 from werkzeug.exceptions import HTTPException, ServiceUnavailable, UnsupportedMediaType
 
-from boxaudit_core import schemas
+from boxaudit_core import quick, schemas
 from boxaudit_core.errors import BoxauditError, ImageError, ServiceError
 from boxaudit_core.records import Backend, Inspection, Query
 from boxaudit_service.openapi import document
@@ -86,7 +86,7 @@ def _query_or_error(item: Any) -> Query | ValidationError:
 
 def _encoded(result: Inspection | BoxauditError | ValidationError) -> dict[str, Any]:
     if isinstance(result, Inspection):
-        return schemas.InspectionSchema().dump(result)
+        return quick.write_inspection(result)
     if isinstance(result, ValidationError | ImageError):
         return schemas.problem_with_fields(result)
     return schemas.problem(503, "Service Unavailable", str(result))

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from boxaudit_core import schemas
+from boxaudit_core import quick, schemas
 from boxaudit_core.errors import BoxauditError, ServiceError
 from boxaudit_core.records import Inspection, ModelInfo, Query
 
@@ -51,7 +51,7 @@ class TorchServeBackend:
             reply = self._call("inference", "/predictions/boxaudit", schemas.QuerySchema().dump(query))
         except ServiceError as error:
             return error
-        return schemas.inspection_or_error(reply)
+        return quick.inspection_or_error(reply)
 
     def _call(self, api: str, path: str, body: Any = None, timeout: float = 300) -> Any:
         try:
