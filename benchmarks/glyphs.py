@@ -7,7 +7,6 @@ import argparse
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from boxaudit_core.formats import read_dataset
 from boxaudit_engine.quality import class_quality
 from detections import out_of_fold
 
-TRAIN_IMAGES, TEST_IMAGES = 7000, 1000
+TRAIN_IMAGES, TEST_IMAGES = 15_000, 1000
 METHODS = ("loss", "score", "entropy", "pd", "uncalibrated", "calibrated")
 TYPES = {"all": "All", "missing": "Drop", "wrong_class": "Flip", "misplaced": "Shift", "spurious": "Spawn"}
 # Schubert et al., Swin-T: AUROC of the loss, score, entropy and PD, then their max F1.
@@ -40,20 +39,15 @@ def main() -> None:
     parser.add_argument("glyphs", type=Path, help="as for `boxaudit emnist-det`")
     parser.add_argument("backgrounds", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/glyphs"))
-    parser.add_argument("--longer", action="store_true", help="also train on the noisy labels for a second epoch")
     options = parser.parse_args()
     work, data = options.work, options.work / "data"
     if not (data / "test.json").exists():
         boxaudit.emnist_det(options.glyphs, options.backgrounds, out=data, train=TRAIN_IMAGES, test=TEST_IMAGES)
     for split in (split for split in ("train", "test") if not (work / split / "truth.json").exists()):
         boxaudit.corrupt(data / f"{split}.json", out=work / split)
-    train(work, {"clean": [data / "train.json"], "noisy": [work / "train/noisy.json"]})
-    results = {name: evaluated(work, name, METHODS) for name in ("clean", "noisy")}
-    if options.longer:
-        train(work, {"longer": [work / "train/noisy.json", "--start", work / "noisy/epoch_1.pth"]})
-        for method, figures in evaluated(work, "longer", ("loss", "calibrated")).items():
-            print(f"After a second epoch on the noisy labels, max F1 of {method}: {100 * figures['all']['max_f1']:.1f}")
-    for name in [*results, *["longer"] * options.longer]:
+    train(work, {"clean": data / "train.json", "noisy": work / "train/noisy.json"})
+    results = {name: evaluated(work, name) for name in ("clean", "noisy")}
+    for name in results:
         print(f"mAP50 on the clean test labels, trained on {name} labels: {100 * clean_map(work, name):.1f}")
     for offset, measure in ((0, "auroc"), (4, "max_f1")):
         print(f"\n| {measure} | Train labels | {' | '.join(METHODS)} | naive |\n|---|---|{'---|' * (len(METHODS) + 1)}")
@@ -64,25 +58,25 @@ def main() -> None:
             print(f"| {TYPES[type]} | {name} | {' | '.join(cells)} |")
 
 
-def train(work: Path, models: dict[str, list]) -> None:
-    """Side by side, a core each. A model is given by its labels and any options."""
+def train(work: Path, labels_of: dict[str, Path]) -> None:
+    """Side by side, a core each."""
     script, one_core = Path(__file__).with_name("training.py"), os.environ | {"OMP_NUM_THREADS": "1"}
     runs = [
-        subprocess.Popen([sys.executable, script, labels, work / "data", work / name, *more], env=one_core)
-        for name, (labels, *more) in models.items()
+        subprocess.Popen([sys.executable, script, labels, work / "data", work / name], env=one_core)
+        for name, labels in labels_of.items()
         if not (work / name / "epoch_1.pth").exists()
     ]
     if {run.wait() for run in runs} - {0}:
         sys.exit("Training failed.")
 
 
-def evaluated(work: Path, name: str, methods: Sequence[str]) -> dict:
+def evaluated(work: Path, name: str) -> dict:
     test, own = (work / "test/noisy.json", work / "data"), work / name
     if not (own / "model").exists():
         boxaudit.fit(*test, model=own / "config.py", checkpoint=own / "epoch_1.pth", out=own / "model")
-    for method in (method for method in methods if not (own / method / "report.json").exists()):
+    for method in (method for method in METHODS if not (own / method / "report.json").exists()):
         boxaudit.audit(*test, model=own / "model", method=method, out=own / method)
-    return boxaudit.evaluate([own / method for method in methods], work / "test/truth.json", out=own)["methods"]
+    return boxaudit.evaluate([own / method for method in METHODS], work / "test/truth.json", out=own)["methods"]
 
 
 def clean_map(work: Path, name: str) -> float:

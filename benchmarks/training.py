@@ -9,13 +9,13 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from boxaudit_engine.detectors.fitted.backbone import RESNET
-from boxaudit_engine.detectors.mmdetection.checkpoint import read_checkpoint
+from boxaudit_engine.detectors.hardware import reduced_precision
 from boxaudit_engine.detectors.mmdetection.compatibility import prepare
 
 BATCH, RATE = 2, 8e-4
 
 
-def train(labels: Path, images: Path, out: Path, start: Path | None) -> None:
+def train(labels: Path, images: Path, out: Path) -> None:
     """Writes config.py and the checkpoint epoch_1.pth into `out`."""
     prepare()
     from mmengine import Config
@@ -36,7 +36,7 @@ def train(labels: Path, images: Path, out: Path, start: Path | None) -> None:
     config.update(
         work_dir=str(out),
         default_scope="mmdet",
-        randomness={"seed": int(start is not None)},
+        randomness={"seed": 0},
         train_cfg={"type": "EpochBasedTrainLoop", "max_epochs": 1},
         train_dataloader={"batch_size": BATCH, "sampler": {"type": "DefaultSampler"}, "dataset": dataset},
         optim_wrapper={
@@ -61,12 +61,16 @@ def train(labels: Path, images: Path, out: Path, start: Path | None) -> None:
     weights = load_file(hf_hub_download(RESNET[0], "model.safetensors", revision=RESNET[1]))
     torch.save(weights, out / "imagenet.pth")
     config.model.backbone.init_cfg = {"type": "Pretrained", "checkpoint": str(out / "imagenet.pth")}
-    if start:
-        torch.save(read_checkpoint(start)[0], out / "start.pth")
-        config.load_from = str(out / "start.pth")
     config.dump(out / "config.py")
     runner = Runner.from_cfg(config)
     runner.model.to(memory_format=torch.channels_last)
+    extract = runner.model.extract_feat
+
+    def in_half_precision(images: torch.Tensor) -> list[torch.Tensor]:
+        with reduced_precision():
+            return [level.float() for level in extract(images.contiguous(memory_format=torch.channels_last))]
+
+    runner.model.extract_feat = in_half_precision
     runner.train()
 
 
@@ -74,5 +78,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("labels", "images", "out"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--start", type=Path, help="a checkpoint to train further")
     train(**vars(parser.parse_args()))
