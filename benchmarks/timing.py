@@ -35,7 +35,7 @@ def command(*arguments: object) -> tuple[float, float]:
 def listening(*arguments: object) -> Iterator[str]:
     """The address that `serve` or `review` prints."""
     line = [sys.executable, "-m", "boxaudit", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield next(url[0] for said in process.stderr if (url := re.search(r"http://\S+", said)))
         finally:

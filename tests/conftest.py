@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -77,11 +78,12 @@ def serve(tmp_path_factory):
     """Runs `boxaudit serve` on a free port, and gives its URL and process."""
 
     @contextmanager
-    def running(*options):
+    def running(*options, launcher=(), **variables):
         log = tmp_path_factory.mktemp("serve") / "log"
-        with log.open("w") as stderr:
-            command = [sys.executable, "-m", "boxaudit", "serve", "--port", "0", *map(str, options)]
-            process = subprocess.Popen(command, stderr=stderr)
+        with log.open("w") as output:
+            command = [*launcher, sys.executable, "-m", "boxaudit", "serve", "--port", "0", *map(str, options)]
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | variables)
+        process.log = log
         try:
             deadline = time.monotonic() + 300
             while not (url := re.search(r"Serving on (\S+)\n", log.read_text())):

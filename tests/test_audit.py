@@ -3,6 +3,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from html.parser import HTMLParser
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from boxaudit import demo, extras
 from boxaudit.cli import main
 from boxaudit_core import geometry
 from boxaudit_core.records import Label, Query
+from boxaudit_engine import fitting
 from boxaudit_engine.detectors.fitted import training
 from conftest import without
 
@@ -118,7 +120,7 @@ def test_an_audit_goes_on_past_bad_input_and_keeps_text_as_text(model, embedded,
     (tmp_path / "labels.json").write_text(json.dumps(coco))
 
     backend = ["--model", str(model)] if through == "model" else ["--url", embedded]
-    assert main(["audit", str(tmp_path), *backend, "--out", str(tmp_path / "out")]) == 0
+    assert main(["audit", str(tmp_path), *backend, "--out", str(tmp_path / "out")]) == 1
     report, said = boxaudit.read_report(tmp_path / "out"), capsys.readouterr().out
     assert sorted(found.code for found in report.findings) == ["image_missing", "image_unreadable", "malformed_box"]
     assert report.proposals and report.summary.unchecked_classes == (HOSTILE,)
@@ -127,7 +129,7 @@ def test_an_audit_goes_on_past_bad_input_and_keeps_text_as_text(model, embedded,
     assert "image" in page.tags and not {"script", "img"} & set(page.tags) and HOSTILE in page.text
 
 
-def test_a_fit_repeats_for_its_seed_whether_or_not_features_are_cached(tmp_path, monkeypatch):
+def test_a_fit_repeats_for_its_seed_also_from_the_cache_and_after_an_interruption(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "MIN_STEPS", 200)
     demo.make_dataset(tmp_path / "data", 21, seed=3)
 
@@ -136,7 +138,13 @@ def test_a_fit_repeats_for_its_seed_whether_or_not_features_are_cached(tmp_path,
         return {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
 
     first = fitted("a", 5)
-    assert first == fitted("a", 5) != fitted("b", 6)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fitting, "calibrate", Mock(side_effect=KeyboardInterrupt))
+        fitted("a", 5)
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "train", Mock(side_effect=AssertionError("trained again")))
+        assert first == fitted("a", 5)
+    assert first != fitted("b", 6)
 
 
 def test_a_dataset_too_small_to_fit_on_is_told_what_to_use(tmp_path, capsys):

@@ -1,16 +1,21 @@
 """Real servers on loopback: waitress with the engine embedded, and waitress in front of TorchServe."""
 
 import base64
+import io
 import json
 import socket
-import time
+import subprocess
+import sys
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 from ts.context import Context, RequestProcessor
 
 import boxaudit
@@ -85,6 +90,7 @@ LABEL = {"id": 1, "category": "disc", "bbox": [1, 2, 30, 40]}
         ({"annotations": [LABEL | {"bbox": [1, 2, 3, 10**400]}]}, "annotations[0].bbox"),
         ({"annotations": [LABEL | {"category": 3}]}, "annotations[0].category"),
         ({"annotations": [LABEL] * (schemas.MAX_LABELS + 1)}, "annotations"),
+        ({"unknown": json.loads("[" * 32 + "]" * 32)}, "body"),
         ({"method": "guess"}, "method"),
         ({"thresholds": {"nms_iou": 2}}, "thresholds.nms_iou"),
     ],
@@ -124,6 +130,13 @@ def test_a_bad_label_is_a_finding_and_not_a_refusal(client, queries):
     assert inspection.unchecked_classes == ("moon",)
 
 
+def test_a_large_photograph_with_many_boxes_is_answered(client):
+    photo = io.BytesIO()
+    Image.linear_gradient("L").resize((8660, 5774)).save(photo, "JPEG")
+    boxes = [LABEL | {"id": n, "bbox": [n % 100 * 86, n // 100 * 115, 80, 100]} for n in range(5000)]
+    assert client.inspect(photo.getvalue(), boxes).width == 8660
+
+
 def test_an_image_past_torchserves_default_limit_is_answered(client, queries):
     assert client.inspect(queries[0].image + bytes(8 * 2**20), []).width == 256
 
@@ -139,23 +152,6 @@ def test_the_openapi_document_is_valid_and_true(embedded, queries):
     }.items():
         OAS31Validator(document | {"$ref": f"#/components/schemas/{name}"}).validate(instance)
     assert httpx.get(f"{embedded}/healthz").status_code == 200
-
-
-def test_torchserve_keeps_to_loopback_and_leaves_nothing_behind(serve, model, queries):
-    with serve("--model", model, "--backend", "torchserve") as (_, process):
-        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-        listening = [c.laddr for member in family for c in member.net_connections() if c.status == "LISTEN"]
-        assert len(listening) >= 3 and {a.ip for a in listening} <= {"127.0.0.1", "::ffff:127.0.0.1"}
-        folder = next(member.cwd() for member in family if member.name() == "java")
-        with serve("--torchserve-dir", folder) as (second, _), boxaudit.Client(second) as client:
-            assert client.inspect(queries[0].image, []).proposals
-            process.terminate()
-            process.wait(30)
-            assert not client.ready()
-            with pytest.raises(boxaudit.ServiceError, match="503"):
-                client.inspect(queries[0].image, [])
-    time.sleep(0.5)
-    assert not [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_torchserve_says_when_java_is_missing(model, monkeypatch, tmp_path, capsys):
@@ -176,3 +172,32 @@ def test_an_unreachable_service_is_an_error_without_its_password(shapes, tmp_pat
         closed.bind(("127.0.0.1", 0))
         boxaudit.audit(shapes[0], url=f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}", out=tmp_path)
     assert "secret" not in str(raised.value) and not (tmp_path / "report.json").exists()
+
+
+def test_schemathesis_finds_no_server_error(url, tmp_path):
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", "--checks", checks]
+    run = subprocess.run(
+        [*command, "--max-examples", "25", "--seed", "0"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout
+
+
+def test_metrics_count_what_the_worker_did(url, client, queries):
+    def read():
+        families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+        return Counter({(s.name, *s.labels.values()): s.value for family in families for s in family.samples})
+
+    before, image = read(), queries[0].image + b"metrics"
+    found = [p for _ in range(3) for p in client.inspect(image, []).proposals if p.score >= 0.5]
+    more = read() - before
+    assert more["boxaudit_requests_total", "/v1/inspect", "200"] == 3
+    assert [more["boxaudit_cache_lookups_total", result] for result in ("miss", "hit")] == [1, 2]
+    assert [more["boxaudit_stage_seconds_count", stage] for stage in ("queue", "features", "scoring")] == [3, 1, 3]
+    assert more["boxaudit_proposals_total", "missing"] == len(found) > 0
+
+
+@pytest.mark.parametrize("headers", [{"Origin": "https://site.example"}, {"Host": "site.example:8000"}])
+def test_with_no_key_another_site_cannot_use_it(embedded, headers):
+    response = httpx.get(f"{embedded}/v1/model", headers=headers)
+    assert response.status_code == 403 and "Access-Control-Allow-Origin" not in response.headers

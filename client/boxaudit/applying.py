@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from boxaudit_core.patching import patched
 from boxaudit_core.patching.splices import Edit
 from boxaudit_core.records import Dataset
 from boxaudit_core.spreadsheet import write_csv
-from boxaudit_core.storage import require_empty
+from boxaudit_core.storage import new_folder
 
 CHANGES = "boxaudit-changes.csv"
 
@@ -97,12 +96,8 @@ def _files_to_copy(files: DatasetFiles, dataset: Dataset, audit: Path, labels_on
 def _copy(
     files: Sequence[Path], new_files: dict[Path, bytes], changes: Sequence[Change], dataset: Dataset, out: Path
 ) -> None:
-    """The folder appears whole or not at all."""
-    require_empty(out)
-    top, out = Path(os.path.commonpath([dataset.root, *files, *new_files])), out.resolve()
-    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex}")
-    try:
-        draft.mkdir(parents=True)
+    top = Path(os.path.commonpath([dataset.root, *files, *new_files]))
+    with new_folder(out) as draft:
         for file in dict.fromkeys([*files, *new_files]):
             (target := draft / file.relative_to(top)).parent.mkdir(parents=True, exist_ok=True)
             if file in new_files:
@@ -110,9 +105,6 @@ def _copy(
             else:
                 shutil.copyfile(file, target)
         _write_changes(draft / CHANGES, changes, dataset)
-        draft.replace(out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write_changes(file: Path, changes: Sequence[Change], dataset: Dataset) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from marshmallow import ValidationError
 
-from boxaudit import modelling
-from boxaudit.client import Client
-from boxaudit.inspecting import inspect_all
+from boxaudit import modelling, shards
+from boxaudit.client import CONCURRENCY, Client
+from boxaudit.inspecting import Asking, excusing_absent_images
 from boxaudit.memory import Memory
 from boxaudit.reading import DatasetFiles
 from boxaudit.report import write_report
@@ -32,6 +33,8 @@ def audit(
     prediction_names: str | Path | None = None,
     class_map: Mapping[str, str] | None = None,
     url: str | None = None,
+    concurrency: int = CONCURRENCY,
+    shard: str | None = None,
     refit: bool = False,
     method: Method = DEFAULT_METHOD,
     thresholds: Mapping[str, float] | None = None,
@@ -53,34 +56,37 @@ def audit(
     if method not in METHODS:
         raise BoxauditError(f"Unknown method {method!r}; choose from {', '.join(METHODS)}.")
     source, limits = Source.named(model, checkpoint, predictions, prediction_names, class_map), _thresholds(thresholds)
+    part = None if shard is None else shards.parse_shard(shard)
+    if part and url is None and (model is None or source is not None):
+        raise BoxauditError("Shards must share a model. Make one with `boxaudit fit` and give it, or give a URL.")
+    if concurrency < 1:
+        raise BoxauditError(f"The concurrency must be at least 1; got {concurrency}.")
     files, shown, out = DatasetFiles(dataset, images, format, names, split), Progress(progress), Path(out)
     read, house_rules = files.read(shown), None if policy is None else Policy.read(Path(policy))
     with ExitStack() as stack:
         backend: Backend
         if url is not None:
             backend = stack.enter_context(Client(url))
+        elif model is not None and source is None:
+            backend = Inspector(modelling.load(Path(model)))
         else:
-            if model is not None and source is None:
-                folder = Path(model)
-                loaded = modelling.load(folder)
-            else:
-                # Before a long fit, not after it.
-                if predictions is None:
-                    _require_images(read)
-                if house_rules:
-                    house_rules.require_classes(read.classes)
-                recipe, folder = modelling.Recipe.of(source, read, group_by, seed), out / "model"
-                loaded = recipe.fit_unless_kept(read, folder, Memory(out), refit, shown)
-            backend = Inspector(loaded)
-            if loaded.info.needs_images:
-                backend = stack.enter_context(Memory(out).remembering(backend, folder))
-        if backend.model().needs_images:
+            # Before a long fit, not after it.
+            if predictions is None:
+                _require_images(read)
+            if house_rules:
+                house_rules.require_classes(read.classes)
+            recipe = modelling.Recipe.of(source, read, group_by, seed)
+            backend = Inspector(recipe.fit_unless_kept(read, out / "model", Memory(out), refit, shown))
+        if (info := backend.model()).needs_images:
             _require_images(read)
+            backend = stack.enter_context(Memory(out).remembering(backend)) if info.identity else backend
         if house_rules:
-            house_rules.require_classes([*read.classes, *(known.name for known in backend.model().classes)])
+            house_rules.require_classes([*read.classes, *(known.name for known in info.classes)])
             backend = WithPolicy(backend, house_rules)
         out.mkdir(parents=True, exist_ok=True)
-        report = inspect_all(read, Path(dataset).resolve().name, backend, method, limits, shown)
+        own = shards.share_of(excusing_absent_images(read), *part or (0, 1))
+        report = Asking(backend, method, limits, concurrency).report(own, Path(dataset).resolve().name, shown)
+    report = replace(report, shard=part)
     write_report(report, read, out)
     files.note_in(out, read)
     return report

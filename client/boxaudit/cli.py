@@ -4,17 +4,24 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from boxaudit.options import parser
+from boxaudit.options import from_environment, parser
 from boxaudit_core.errors import BoxauditError
+
+if TYPE_CHECKING:
+    from boxaudit_core.records import Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = [_demo, _audit, _review, _apply, _fit, _describe, _corrupt, _evaluate, _emnist_det, _package, _serve]
-    options = vars(parser({run.__name__[1:].replace("_", "-"): run for run in commands}).parse_args(argv))
+    commands: list[Any] = [_demo, _audit, _review, _apply, _fit, _merge, _describe]
+    commands += [_serve, _package, _prefetch, _corrupt, _evaluate, _emnist_det]
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["serve"]:
+        words[1:1] = from_environment(words)
+    options = vars(parser({run.__name__[1:].replace("_", "-"): run for run in commands}).parse_args(words))
     try:
-        options.pop("run")(**options)
+        return options.pop("run")(**options) or 0
     except (BoxauditError, OSError) as error:
         from boxaudit_core.progress import printable
 
@@ -22,7 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _demo(out: Path, seed: int) -> None:
@@ -34,11 +40,25 @@ def _demo(out: Path, seed: int) -> None:
     print(f"\nFound {outcome.found} of the {outcome.planted} planted errors in the top {outcome.planted} proposals.")
 
 
-def _audit(**options: Any) -> None:
+def _audit(**options: Any) -> int:
     """Rank a dataset's likely label errors."""
-    from boxaudit import auditing, terminal
+    from boxaudit.auditing import audit
 
-    terminal.show_report(auditing.audit(**options, progress=True), Path(options["out"]))
+    return _reported(audit(**options, progress=True), options["out"])
+
+
+def _merge(**options: Any) -> int:
+    """Join the reports of an audit's shards."""
+    from boxaudit.shards import merge
+
+    return _reported(merge(**options), options["out"])
+
+
+def _reported(report: "Report", out: str) -> int:
+    from boxaudit import terminal
+
+    terminal.show_report(report, Path(out))
+    return int(report.summary.images_not_checked > 0)
 
 
 def _review(**options: Any) -> None:
@@ -95,6 +115,13 @@ def _package(**options: Any) -> None:
     from boxaudit.serving import package
 
     print(package(**options))
+
+
+def _prefetch(model: str | None) -> None:
+    """Download pretrained weights now, for a machine that will have no network."""
+    from boxaudit.serving import prefetch
+
+    prefetch(model)
 
 
 def _serve(**options: Any) -> None:

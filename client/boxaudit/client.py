@@ -1,26 +1,41 @@
 """The REST client."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import httpx
-from marshmallow import ValidationError
 
+from boxaudit.retrying import RETRY_SECONDS, Retrying, passing, secret
 from boxaudit_core import images, quick, schemas
 from boxaudit_core.errors import BoxauditError, ServiceError
+from boxaudit_core.overlapping import overlapped
 from boxaudit_core.records import DEFAULT_METHOD, Inspection, Method, ModelInfo, Query
+
+BATCH, CONCURRENCY = 8, 2
+
+
+def keys_in(text: str) -> list[str]:
+    return [secret(key, "An API key") for key in text.replace(",", " ").split()]
 
 
 class Client:
-    def __init__(self, url: str, *, timeout: float = 300) -> None:
-        try:
-            self._http = httpx.Client(base_url=url, timeout=httpx.Timeout(timeout, connect=10))
-        except httpx.InvalidURL as error:
-            raise ServiceError(f"{url!r} is not a URL: {error}") from error
-        # For messages, which must not show a password.
-        self._where = str(self._http.base_url.copy_with(userinfo=b"")).rstrip("/")
+    """`timeout` is for each attempt, and `retry_seconds` for all that follow a failed one."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        timeout: float = 300,
+        retry_seconds: float = RETRY_SECONDS,
+        concurrency: int = CONCURRENCY,
+    ) -> None:
+        self._service, self._concurrency = Retrying(url, timeout, retry_seconds), concurrency
+        if keys := keys_in(os.environ.get("BOXAUDIT_API_KEY", "") if api_key is None else api_key):
+            self._service.http.headers["Authorization"] = f"Bearer {keys[0]}"
 
     def __enter__(self) -> Self:
         return self
@@ -29,11 +44,11 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._http.close()
+        self._service.http.close()
 
     def ready(self) -> bool:
         try:
-            return bool(self._call("GET", "/readyz", "ready")["ready"])
+            return bool(self._call("GET", "/readyz", "ready", again_if=None)["ready"])
         except ServiceError:
             return False
 
@@ -65,27 +80,34 @@ class Client:
 
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
         """One result for each query, in order. A query that is refused gives its error in its place."""
+        batches = [queries[start : start + BATCH] for start in range(0, len(queries), BATCH)]
+        return [result for results in overlapped(self._batch, batches, self._concurrency) for result in results]
+
+    def _batch(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
         body = json.dumps({"items": schemas.QuerySchema(many=True).dump(queries)})
         if len(body) >= schemas.MAX_BODY_BYTES:
             if len(queries) > 1:
-                return [result for query in queries for result in self.inspect_batch([query])]
+                return [result for query in queries for result in self._batch([query])]
             return [ServiceError(f"The request is over the limit of {schemas.MAX_BODY_BYTES // 2**20} MiB.", 413)]
-        reply = self._call(
-            "POST", "/v1/inspect/batch", "results", content=body, headers={"Content-Type": "application/json"}
-        )
+        options = {"content": body, "headers": {"Content-Type": "application/json"}, "again_if": _partly_unanswered}
+        reply = self._call("POST", "/v1/inspect/batch", "results", **options)
         return [quick.inspection_or_error(result) for result in reply["results"]]
 
     def _call(self, method: str, path: str, expected: str, **options: Any) -> dict[str, Any]:
-        try:
-            response = self._http.request(method, path, **options)
-        except httpx.HTTPError as error:
-            raise ServiceError(f"Cannot reach the service at {self._where}: {error}") from error
-        try:
-            reply = schemas.parse_json(response.content, "reply")
-        except ValidationError:
-            reply = None
-        if isinstance(reply, dict) and response.is_success and expected in reply:
+        response = self._service.request(method, path, **options)
+        if expected in (reply := _document(response)) and response.is_success:
             return reply
-        told = reply.get("detail") if isinstance(reply, dict) else None
-        detail = told or "That is not a boxaudit service's reply."
-        raise ServiceError(f"{self._where}{path} answered {response.status_code}. {detail}", response.status_code)
+        status, detail = response.status_code, reply.get("detail") or "That is not a boxaudit service's reply."
+        raise ServiceError(f"{self._service.where}{path} answered {status}. {detail}", status)
+
+
+def _partly_unanswered(response: httpx.Response) -> bool:
+    return passing(response) or any(result.get("status") == 503 for result in _document(response).get("results", []))
+
+
+def _document(response: httpx.Response) -> dict[str, Any]:
+    try:
+        reply = response.json()
+    except ValueError:
+        return {}
+    return reply if isinstance(reply, dict) else {}

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from boxaudit_core.errors import BoxauditError
 
 _ENGINE = ("torch", "torchvision", "transformers", "openvino")
-_SERVICE = (*_ENGINE, "flask", "waitress", "apispec")
+_SERVICE = (*_ENGINE, "flask", "waitress", "apispec", "prometheus_client")
 _MODULES = {
     "engine": _ENGINE,
     "mmdetection": (*_ENGINE, "mmdet", "mmengine", "mmcv"),

@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-import boxaudit_core
-import boxaudit_engine
 from boxaudit_core import groups, quick
-from boxaudit_core.errors import BoxauditError
+from boxaudit_core.errors import BoxauditError, ModelChanged
 from boxaudit_core.records import Backend, Dataset, Inspection, ModelInfo, Query
 from boxaudit_core.storage import write_atomically
-from boxaudit_engine.model_folder import FILES
+from boxaudit_engine.model_folder import model_digest
 
 
 class Memory:
@@ -26,35 +23,41 @@ class Memory:
         self._fit, self._answers = folder / "fit.json", folder / "inspections"
 
     def note_fit(self, model: Path, recipe: str, dataset: Dataset) -> None:
-        note = {"key": [_model_digest(model), recipe], "marks": [sorted(marks) for marks in _marks(dataset)]}
+        note = {"key": [model_digest(model), recipe], "marks": [sorted(marks) for marks in _marks(dataset)]}
         write_atomically(self._fit, json.dumps(note).encode())
 
     def changed_since_fit(self, model: Path, recipe: str, dataset: Dataset) -> float | None:
         """The share of the images or of the labels, whichever is more. None if that is not the model noted."""
         with suppress(OSError, ValueError, KeyError):
             note = json.loads(self._fit.read_bytes())
-            if note["key"] == [_model_digest(model), recipe]:
+            if note["key"] == [model_digest(model), recipe]:
                 pairs = zip(map(set, note["marks"]), _marks(dataset), strict=True)
                 return max(1 - len(then & now) / max(len(then), len(now), 1) for then, now in pairs)
         return None
 
     @contextmanager
-    def remembering(self, backend: Backend, model: Path) -> Iterator[Backend]:
+    def remembering(self, backend: Backend) -> Iterator[Backend]:
         """Each answer is written as it comes, so an audit that was stopped goes on where it was."""
         with self._answers.open("a+b") as file:
-            remembered = _Remembering(backend, _model_digest(model) + _engine_digest(), file)
-            yield remembered
+            remembered = _Remembering(backend, file)
+            try:
+                yield remembered
+            except ModelChanged:
+                file.truncate(0)
+                raise
         write_atomically(self._answers, b"".join(remembered.used.values()))
 
 
 class _Remembering:
     """The file has a line for each answer: its key, a space, and the inspection."""
 
-    def __init__(self, backend: Backend, identity: str, file: BinaryIO) -> None:
-        self._backend, self._identity, self._file = backend, identity, file
+    def __init__(self, backend: Backend, file: BinaryIO) -> None:
+        self._backend, self._identity, self._file = backend, backend.model().identity, file
         file.seek(0)
         self._known = {line.partition(b" ")[0]: line for line in file}
         self.used: dict[bytes, bytes] = {}
+        # A crash may have cut the last line short.
+        file.write(b"\n")
 
     def model(self) -> ModelInfo:
         return self._backend.model()
@@ -65,7 +68,8 @@ class _Remembering:
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
         keys = [self._key(query) for query in queries]
         recalled = [self._recall(key) for key in keys]
-        fresh = iter(self._backend.inspect_batch([q for q, known in zip(queries, recalled, strict=True) if not known]))
+        wanted = [query for query, known in zip(queries, recalled, strict=True) if not known]
+        fresh = iter(self._backend.inspect_batch(wanted))
         return [known or self._keep(key, next(fresh)) for key, known in zip(keys, recalled, strict=True)]
 
     def _key(self, query: Query) -> bytes:
@@ -83,10 +87,8 @@ class _Remembering:
 
     def _keep(self, key: bytes, result: Inspection | BoxauditError) -> Inspection | BoxauditError:
         if isinstance(result, Inspection):
-            self.used[key] = b"%s %s\n" % (
-                key,
-                json.dumps(quick.write_inspection(replace(result, findings=()))).encode(),
-            )
+            plain = quick.write_inspection(replace(result, findings=()))
+            self.used[key] = b"%s %s\n" % (key, json.dumps(plain).encode())
             self._file.write(self.used[key])
             self._file.flush()
         return result
@@ -100,18 +102,3 @@ def _marks(dataset: Dataset) -> tuple[set[str], set[str]]:
 
     images = {mark(s.name, s.size_wh, s.path and s.path.stat().st_size) for s in dataset.samples}
     return images, {mark(s.name, label.category, label.xyxy) for s in dataset.samples for label in s.labels}
-
-
-def _model_digest(folder: Path) -> str:
-    return _digest([folder / name for name in FILES])
-
-
-def _engine_digest() -> str:
-    """Of the code itself, since an install from git changes it without changing its version."""
-    packages = (Path(package.__path__[0]) for package in (boxaudit_core, boxaudit_engine))
-    code = [file for package in packages for file in sorted(package.rglob("*.py"))]
-    return _digest(code) + os.environ.get("BOXAUDIT_PRECISION", "")
-
-
-def _digest(files: Sequence[Path]) -> str:
-    return groups.digest("".join(groups.digest(file.read_bytes()) for file in files).encode())

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from boxaudit import extras
 from boxaudit.memory import Memory
@@ -16,6 +17,7 @@ from boxaudit_core.seeds import require_seed
 from boxaudit_engine import fitting
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.evidence import OutsideDetector
+from boxaudit_engine.inspector import Inspector
 from boxaudit_engine.model import Model
 from boxaudit_engine.model_folder import read_description, require_free
 from boxaudit_engine.sources import Source
@@ -108,3 +110,9 @@ def as_folder(model: str | Path, checkpoint: Path | None, class_map: Mapping[str
         return Path(model)
     fitting.adopt(source.open(None), None).save(scratch / "model")
     return scratch / "model"
+
+
+def bare_or_fitted(model: str | Path, checkpoint: Path | None, class_map: Mapping[str, str] | None) -> Inspector:
+    """Ready to answer, with nothing fitted."""
+    with TemporaryDirectory(prefix="boxaudit-") as scratch:
+        return Inspector.load(as_folder(model, checkpoint, class_map, Path(scratch)))

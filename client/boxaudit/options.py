@@ -1,7 +1,8 @@
 """Each command's options."""
 
-from argparse import Action, ArgumentError, ArgumentParser, Namespace
-from collections.abc import Mapping
+import os
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +22,10 @@ def parser(commands: Mapping[str, Any]) -> ArgumentParser:
     """`commands` has the function that runs each. Its docstring is the command's help."""
     top = ArgumentParser(prog="boxaudit", description="Finds wrong labels in object-detection datasets.")
     choices = top.add_subparsers(required=True, metavar="COMMAND")
-    options = {
-        "demo": (_demo, _seed),
-        "audit": (_dataset, _groups, _audit, _detector, _predictions, _seed, _policy, _thresholds),
-        "review": (_audited, _review),
-        "apply": (_audited, _apply),
-        "fit": (_dataset, _groups, _fit, _detector, _predictions, _seed),
-        "describe": (_dataset, _groups, _json),
-        "corrupt": (_dataset, _corrupt, _seed),
-        "evaluate": (_evaluate, _json),
-        "emnist-det": (_emnist_det, _seed),
-        "package": (_package, _detector),
-        "serve": (_serve, _detector, _policy),
-    }
     for name, run in commands.items():
         command = choices.add_parser(name, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
-        for add in options[name]:
+        for add in _OPTIONS[name]:
             add(command)
     return top
 
@@ -103,6 +91,9 @@ def _thresholds(to: ArgumentParser) -> None:
 
 def _audited(to: ArgumentParser) -> None:
     to.add_argument("audit", metavar="DIR", type=Path, help="an audit's folder")
+
+
+def _moved(to: ArgumentParser) -> None:
     to.add_argument("--dataset", help="the audited dataset, if it has moved")
     to.add_argument("--images", metavar="DIR", help="its images, if they have moved")
 
@@ -115,6 +106,8 @@ def _audit(to: ArgumentParser) -> None:
     to.add_argument("--out", metavar="DIR", required=True, help="for the report and a fitted model")
     to.add_argument("--model", help=f"a model folder, {_DETECTOR} (default: fit one)")
     to.add_argument("--url", help="a running boxaudit service")
+    to.add_argument("--concurrency", metavar="N", type=_positive, default=2, help="batches at once (default: 2)")
+    to.add_argument("--shard", metavar="I/N", help="audit only this part, from 0/N; needs a model folder or --url")
     to.add_argument("--refit", action="store_true", help="fit again, even if DIR/model could be reused")
     to.add_argument("--method", choices=METHODS, default=DEFAULT_METHOD, help="how to rank (default: %(default)s)")
 
@@ -166,13 +159,70 @@ def _package(to: ArgumentParser) -> None:
     to.add_argument("--out", metavar="DIR", type=Path, default=Path("model_store"), help="(default: model_store)")
 
 
+def _merge(to: ArgumentParser) -> None:
+    to.add_argument("shards", metavar="DIR", nargs="+", help="each shard's folder, or the folder that holds them")
+    to.add_argument("--out", metavar="DIR", required=True, help="for the whole report")
+
+
+def _prefetch(to: ArgumentParser) -> None:
+    to.add_argument("model", metavar="MODEL", nargs="?", help="a model folder or name (default: what `fit` needs)")
+
+
 def _serve(to: ArgumentParser) -> None:
-    served = to.add_mutually_exclusive_group(required=True)
-    served.add_argument("--model", help=f"a model folder, {_DETECTOR}")
-    served.add_argument(
-        "--torchserve-dir", metavar="DIR", type=Path, help="use the TorchServe that runs in this folder"
-    )
+    to.epilog = "Each option is also read from the environment: --api-key-file from BOXAUDIT_API_KEY_FILE, and so on."
+    to.add_argument("--model", help=f"a model folder, {_DETECTOR}")
+    to.add_argument("--torchserve-dir", metavar="DIR", type=Path, help="use the TorchServe that runs in this folder")
     to.add_argument("--backend", choices=("embedded", "torchserve"), default="embedded", help="(default: embedded)")
     to.add_argument("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
     to.add_argument("--port", type=int, default=8000, help="(default: 8000; 0 takes a free one)")
-    to.add_argument("--no-auth", action="store_true", help="allow a --host that other machines can reach")
+    to.add_argument("--api-key-file", metavar="FILE", type=Path, help="keys, one a line; or set BOXAUDIT_API_KEY")
+    to.add_argument("--no-auth", action="store_true", help="let other machines call it with no key")
+    to.add_argument(
+        "--cors-origin", metavar="ORIGIN", action="append", help="let this site's pages call it; may be repeated"
+    )
+    to.add_argument(
+        "--queue", metavar="N", type=_positive, default=32, help="single requests held at once (default: 32)"
+    )
+    to.add_argument("--batch-queue", metavar="N", type=_positive, default=8, help="batches held at once (default: 8)")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"wanted a whole number from 1, got {text!r}")
+    return int(text)
+
+
+def from_environment(given: Sequence[str]) -> list[str]:
+    """The options of `serve` that variables set, and that are not among those given."""
+    serve, options = ArgumentParser(add_help=False), []
+    for add in _OPTIONS["serve"]:
+        add(serve)
+    for action in serve._actions:
+        flag = action.option_strings[0]
+        value = os.environ.get(f"BOXAUDIT_{flag[2:].replace('-', '_').upper()}")
+        # Kubernetes sets BOXAUDIT_PORT to an address wherever a Service is called boxaudit.
+        if not value or value.startswith("tcp://") or any(word.partition("=")[0] == flag for word in given):
+            continue
+        if action.nargs == 0:
+            options += [flag] * (value.lower() in ("1", "true", "yes"))
+        else:
+            options += [f"{flag}={one.strip()}" for one in (value.split(",") if flag in _REPEATED else [value])]
+    return options
+
+
+_REPEATED = ("--cors-origin", "--map")
+_OPTIONS = {
+    "demo": (_demo, _seed),
+    "audit": (_dataset, _groups, _audit, _detector, _predictions, _seed, _policy, _thresholds),
+    "review": (_audited, _moved, _review),
+    "apply": (_audited, _moved, _apply),
+    "fit": (_dataset, _groups, _fit, _detector, _predictions, _seed),
+    "merge": (_merge, _moved),
+    "describe": (_dataset, _groups, _json),
+    "corrupt": (_dataset, _corrupt, _seed),
+    "evaluate": (_evaluate, _json),
+    "emnist-det": (_emnist_det, _seed),
+    "package": (_package, _detector),
+    "prefetch": (_prefetch,),
+    "serve": (_serve, _detector, _policy),
+}

@@ -5,6 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.formats import read_dataset
@@ -49,13 +50,22 @@ def labels_digest(sample: Sample) -> str:
     return hashlib.sha256(json.dumps(labels).encode()).hexdigest()[:16]
 
 
+def noted_labels(folder: Path) -> dict[str, str]:
+    """By name, a digest of each image's labels as they were audited."""
+    return _note(folder)["labels"]
+
+
+def _note(folder: Path) -> dict[str, Any]:
+    if not (folder / FILE).is_file():
+        raise BoxauditError(f"{folder} has no {FILE}. Run `boxaudit audit DATASET --out {folder}` first.")
+    return read_versioned(folder / FILE, FORMAT_VERSION, BoxauditError)
+
+
 def audited_dataset(
     folder: Path, dataset: str | Path | None = None, images: str | Path | None = None
 ) -> tuple[DatasetFiles, Dataset]:
     """The dataset that was audited into `folder`, if its labels are still the same. It may have moved."""
-    if not (folder / FILE).is_file():
-        raise BoxauditError(f"{folder} has no {FILE}. Run `boxaudit audit DATASET --out {folder}` first.")
-    note = read_versioned(folder / FILE, FORMAT_VERSION, BoxauditError)
+    note = _note(folder)
     noted = {key: (folder.resolve() / note[key]).resolve() if key in note else None for key in _PATHS}
     path = dataset or noted["dataset"] or folder
     if not Path(path).exists():

@@ -96,6 +96,8 @@ def caveats(report: Report) -> list[str]:
     if summary.unchecked_classes:
         names = ", ".join(summary.unchecked_classes)
         notes.insert(0, f"Not checked, because the model does not know or cannot detect them: {names}.")
+    if report.shard:
+        notes.insert(0, "This is shard {}/{} of the dataset. `boxaudit merge` joins the shards.".format(*report.shard))
     if summary.images_not_checked:
         notes.insert(
             0, f"{summary.images_not_checked:,} of {summary.images:,} images could not be checked; see the findings."

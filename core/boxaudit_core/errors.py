@@ -23,3 +23,7 @@ class ServiceError(BoxauditError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ModelChanged(ServiceError):
+    """A service was given another model while it was being asked about a dataset."""

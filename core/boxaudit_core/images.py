@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from boxaudit_core.errors import ImageError
 from boxaudit_core.records import Size
 
-MAX_PIXELS = 80_000_000
+MAX_PIXELS, MAX_SIDE = 80_000_000, 100_000
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
@@ -61,11 +61,12 @@ def decode(source: Path | bytes, at_least: int | None = None) -> Image.Image:
 def _opened(source: Path | bytes) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", _DECODERS) as image:
-            if image.width * image.height > MAX_PIXELS:
+            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
-        raise ImageError(f"The image is over the limit of {MAX_PIXELS // 10**6} megapixels.") from error
+        limits = f"{MAX_PIXELS // 10**6} megapixels, or of {MAX_SIDE:,} pixels a side"
+        raise ImageError(f"The image is over the limit of {limits}.") from error
     except UnidentifiedImageError as error:
         raise ImageError(f"Not an image in a known format ({', '.join(_DECODERS)}).") from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:

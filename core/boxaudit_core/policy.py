@@ -12,6 +12,7 @@ from marshmallow import Schema, ValidationError, fields, validate
 
 from boxaudit_core import geometry
 from boxaudit_core.errors import BoxauditError
+from boxaudit_core.groups import digest
 from boxaudit_core.records import ERROR_TYPES, Backend, Inspection, ModelInfo, Proposal, Query
 from boxaudit_core.schemas import field_errors
 
@@ -75,7 +76,8 @@ class WithPolicy:
     policy: Policy
 
     def model(self) -> ModelInfo:
-        return self.backend.model()
+        model = self.backend.model()
+        return replace(model, identity=model.identity and digest(ascii((model.identity, self.policy)).encode()))
 
     def ready(self) -> bool:
         return self.backend.ready()

@@ -1,8 +1,8 @@
 """What the parts pass to each other. Boxes are float pixels, xyxy, in the EXIF-oriented image."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, get_args
 
@@ -165,6 +165,8 @@ class Inspection:
     proposals: tuple[Proposal, ...]
     findings: tuple[Finding, ...]
     unchecked_classes: tuple[str, ...]
+    # What each stage took, for metrics. It has no "features" if the image was remembered.
+    seconds: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def calibrated(self) -> bool:
@@ -203,6 +205,10 @@ class ModelInfo:
     seed: int
     warnings: tuple[str, ...]
     calibrated: bool = True
+    # The share of errors in the labels that it was fitted on, which its probabilities assume.
+    error_rate: float | None = None
+    # Changes whenever an answer could. A model has one once it is loaded.
+    identity: str = field(default="", compare=False)
 
     @property
     def needs_images(self) -> bool:
@@ -231,6 +237,8 @@ class Report:
     findings: tuple[Finding, ...]
     images: tuple[ImageScore, ...]
     thresholds: Thresholds = PAPER_THRESHOLDS
+    # Which part of the dataset it covers, from 0, and of how many.
+    shard: tuple[int, int] | None = None
 
     def queue(self, type: ErrorType) -> tuple[Proposal, ...]:
         return tuple(proposal for proposal in self.proposals if proposal.type == type)

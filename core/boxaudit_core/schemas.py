@@ -14,7 +14,21 @@ REPORT_VERSION = 1
 MAX_LABELS = 10_000
 MAX_BATCH = 64
 MAX_BODY_BYTES = 128 * 2**20
+# A small value takes many times its bytes once it is parsed, so the limit on bytes is not enough.
+MAX_JSON_DEPTH, MAX_JSON_VALUES = 32, 8_000_000
 MAX_ERRORS_SHOWN = 20
+_TITLES = {
+    400: "Bad Request",
+    401: "Unauthorized",
+    403: "Forbidden",
+    404: "Not Found",
+    405: "Method Not Allowed",
+    413: "Content Too Large",
+    415: "Unsupported Media Type",
+    422: "Unprocessable Content",
+    500: "Internal Server Error",
+    503: "Service Unavailable",
+}
 
 
 class BoxField(fields.Field[records.Box]):
@@ -220,6 +234,8 @@ class ModelInfoSchema(RecordSchema):
     seed = _count()
     warnings = _names()
     calibrated = fields.Boolean()
+    error_rate = fields.Float(allow_none=True)
+    identity = fields.String()
 
 
 class SummarySchema(RecordSchema):
@@ -236,6 +252,7 @@ class ReportSchema(RecordSchema):
     dataset = _text()
     method = _text()
     thresholds = fields.Nested(ThresholdsSchema)
+    shard = fields.List(fields.Integer(), allow_none=True)
     summary = fields.Nested(SummarySchema, required=True)
     estimated_errors = fields.Dict(fields.String(), fields.Float(), dump_only=True, allow_none=True)
     model = fields.Nested(ModelInfoSchema, required=True)
@@ -281,22 +298,33 @@ class BatchSchema(Schema):
     items = fields.List(fields.Raw(allow_none=True), required=True, validate=validate.Length(1, MAX_BATCH))
 
 
-def problem(status: int, title: str, detail: str) -> dict[str, Any]:
-    return {"type": "about:blank", "title": title, "status": status, "detail": detail}
+def problem(status: int, detail: str) -> dict[str, Any]:
+    return {"type": "about:blank", "title": _TITLES.get(status, "Error"), "status": status, "detail": detail}
 
 
 def problem_with_fields(error: ValidationError | ImageError) -> dict[str, Any]:
     errors = {"image": str(error)} if isinstance(error, ImageError) else field_errors(error)
     errors = dict(list(errors.items())[:MAX_ERRORS_SHOWN])
     detail = " ".join(f"{field}: {message}" for field, message in errors.items())
-    return {**problem(422, "Unprocessable Content", detail), "errors": errors}
+    return {**problem(422, detail), "errors": errors}
 
 
 def parse_json(text: str | bytes, field: str) -> Any:
+    too_deep = ValidationError(f"Nested more than {MAX_JSON_DEPTH} deep.", field)
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+        raise ValidationError(f"More than {MAX_JSON_VALUES:,} values.", field)
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        level = [document := json.loads(text)]
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
         raise ValidationError(f"Not valid JSON: {error}.", field) from error
+    for _ in range(MAX_JSON_DEPTH + 1):
+        if not (nested := [one.values() if type(one) is dict else one for one in level if type(one) in (dict, list)]):
+            return document
+        level = [value for values in nested for value in values]
+    raise too_deep
 
 
 def field_errors(error: ValidationError) -> dict[str, str]:

@@ -1,7 +1,10 @@
 """Writing files whole or not at all, and reading the JSON files that boxaudit wrote."""
 
 import json
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,19 @@ def write_atomically(file: Path, data: bytes) -> None:
 def require_empty(folder: Path) -> None:
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise BoxauditError(f"{folder} is there already and is not an empty folder. Choose another with --out.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Gives a draft to fill, so that the folder appears whole or not at all."""
+    require_empty(folder)
+    draft = folder.resolve().with_name(f".{folder.resolve().name}.{uuid.uuid4().hex}")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        draft.replace(folder.resolve())
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def read_versioned(file: Path, newest: int, error: type[BoxauditError]) -> dict[str, Any]:

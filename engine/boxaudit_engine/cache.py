@@ -51,6 +51,9 @@ class DiskCache:
             self._room -= len(data)
         write_atomically(self._file(key), data)
 
+    def drop(self, key: str) -> None:
+        self._file(key).unlink(missing_ok=True)
+
     def _file(self, key: str) -> Path:
         return self._folder / f"{key}.safetensors"
 

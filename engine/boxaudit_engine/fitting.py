@@ -15,6 +15,7 @@ from boxaudit_engine.detectors.recorded import RecordedDetector
 from boxaudit_engine.evidence import Detector, OutsideDetector, Subject, View
 from boxaudit_engine.labelling import Example, Labelling
 from boxaudit_engine.model import Model
+from boxaudit_engine.model_folder import identity
 from boxaudit_engine.quality import class_quality
 from boxaudit_engine.scorer.calibration import learn
 from boxaudit_engine.scorer.rehearsal import rehearse, sure_detections, survey
@@ -46,9 +47,18 @@ def fit(dataset: Dataset, *, seed: int = 0, group_by: str | None = None, progres
     examples = list(map(Example, subjects, labellings, assigned.of_image.tolist()))
     side = canvas_side(examples)
     examples = [examples[index] for index in bounded_sample(counts, min(MAX_IMAGES, MAX_CELLS // side**2), seed)]
-    detector = FittedDetector.fit(examples, side, len(classes), seed, DiskCache(), progress)
-    quality, scorer = calibrate(detector, examples, classes, None, seed, progress)
-    info = ModelInfo("fitted", quality, folds.FOLDS, len(examples), seed, tuple(warnings))
+    # The heads are kept until they have their scorer, so that a fit that was stopped need not train them again.
+    taught = [(e.subject.digest, e.fold, e.labelling.digest()) for e in examples]
+    cache, key = DiskCache(), identity(taught, side, classes, seed)
+    if key in cache and (weights := cache.get(key, dict)):
+        progress.say("Going on from a fit that was stopped: its heads are trained.")
+        detector = FittedDetector.from_weights(weights, side, len(classes), folds.FOLDS, cache)
+    else:
+        detector = FittedDetector.fit(examples, side, len(classes), seed, cache, progress)
+        cache.put(key, detector.weights())
+    quality, scorer, error_rate = calibrate(detector, examples, classes, None, seed, progress)
+    cache.drop(key)
+    info = ModelInfo("fitted", quality, folds.FOLDS, len(examples), seed, tuple(warnings), error_rate=error_rate)
     return Model(info, detector, assigned, scorer)
 
 
@@ -83,8 +93,10 @@ def adopt(
     # The cache holds features in half precision.
     room = MAX_BYTES * 3 // 2 // detector.view(subjects[0], 0).nbytes
     examples = [examples[index] for index in bounded_sample(counts, min(MAX_IMAGES, room), seed)]
-    quality, scorer = calibrate(detector, examples, dataset.classes, detector.classes.known, seed, progress)
-    info = ModelInfo(detector.kind, quality, folds.FOLDS, len(examples), seed, tuple(detector.warnings))
+    quality, scorer, rate = calibrate(detector, examples, dataset.classes, detector.classes.known, seed, progress)
+    info = ModelInfo(
+        detector.kind, quality, folds.FOLDS, len(examples), seed, tuple(detector.warnings), error_rate=rate
+    )
     return Model(info, detector, assigned, scorer)
 
 
@@ -117,8 +129,11 @@ def calibrate(
     known: Array | None,
     seed: int,
     progress: Progress,
-) -> tuple[tuple[ClassQuality, ...], Scorer]:
-    """Each image is seen here as an audit sees it: by the head that did not train on it."""
+) -> tuple[tuple[ClassQuality, ...], Scorer, float]:
+    """The classes' quality, the scorer and the labels' error rate.
+
+    Each image is seen here as an audit sees it: by the head that did not train on it.
+    """
 
     def views(doing: str) -> Iterator[tuple[View, Example]]:
         return ((detector.view(e.subject, e.fold), e) for e in progress.over(examples, doing))
@@ -136,7 +151,8 @@ def calibrate(
         )
     population, facts = survey([(e.labelling.targets, e.subject.size_wh) for e in examples], sure, quality)
     images = ((view, e.labelling.judging(checked), e.fold) for view, e in views("Calibrating"))
-    return quality, Scorer(facts, *learn(rehearse(images, len(examples), population, facts, seed), folds.FOLDS, seed))
+    labels, unclaimed, error_rate = learn(rehearse(images, len(examples), population, facts, seed), folds.FOLDS, seed)
+    return quality, Scorer(facts, labels, unclaimed), error_rate
 
 
 def bounded_sample(class_counts: Array, limit: int, seed: int) -> Array:

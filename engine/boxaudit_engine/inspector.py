@@ -1,6 +1,7 @@
 """The one call behind every interface: an image and its labels in, ranked proposals out."""
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +34,7 @@ class Inspector:
         # A detector that no dataset has lent its names is as loose about them as `fit` would have been.
         self._loosely = {} if model.info.calibrated else {plain(name): i for name, i in self._checked.items()}
         self._rules = Scorer.uncalibrated(len(self._names))
-        self._views: OrderedDict[tuple[str, int], View] = OrderedDict()
+        self._views: OrderedDict[tuple[str, str], tuple[int, View]] = OrderedDict()
         # Two images at a time, so that one is decoded while the other is in the backbones. An edit waits for neither.
         self._lock, self._viewing = threading.Lock(), threading.Semaphore(2)
 
@@ -54,7 +55,9 @@ class Inspector:
         # Rounded as a request rounds them, so that every interface gives the same answer.
         query = replace(query, labels=tuple(replace(one, xyxy=geometry.rounded(one.xyxy)) for one in query.labels))
         method, classes = self._model.info.method_for(query.method), self._classes_of(query.labels)
-        fold, view = self._view(query)
+        seconds: dict[str, float] = {}
+        fold, view = self._view(query, seconds)
+        started = time.perf_counter()
         with self._lock:
             usable, findings = rules.screen(query.labels, view.size_wh, query.name)
             labelling = Labelling.of(query.labels, usable, classes, view.size_wh)
@@ -66,7 +69,8 @@ class Inspector:
         suspects = sorted(self._standing(suspects, labelling), key=lambda suspect: -suspect.score)
         proposals = tuple(explain(suspect, query, labelling.positions, self._names) for suspect in suspects)
         unchecked = tuple(sorted({query.labels[i].category for i in usable} - {*classes, ANY_CLASS}))
-        return Inspection(query.name, *view.size_wh, method, fold, proposals, tuple(findings), unchecked)
+        seconds["scoring"] = time.perf_counter() - started
+        return Inspection(query.name, *view.size_wh, method, fold, proposals, tuple(findings), unchecked, seconds)
 
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | ImageError]:
         results: list[Inspection | ImageError] = []
@@ -82,23 +86,26 @@ class Inspector:
         indices = {name: self._checked.get(name, self._loosely.get(plain(name))) for name in names}
         return {name: index for name, index in indices.items() if index is not None}
 
-    def _view(self, query: Query) -> tuple[int, View]:
-        detector = self._model.detector
+    def _view(self, query: Query, seconds: dict[str, float]) -> tuple[int, View]:
+        detector, started = self._model.detector, time.perf_counter()
         if isinstance(detector, RecordedDetector):
             subject = detector.subject(query.name)
         else:
             size_wh = images.read_header(query.image).size_wh
             subject = Subject(query.name, query.image, groups.digest(query.image), size_wh)
-        key = subject.digest, (fold := self._model.folds.judge_of(query.name, query.image, subject.digest))
-        if (view := self._views.get(key)) is None:
+        # By name too, since the name can decide the fold.
+        if (known := self._views.get(key := (subject.digest, query.name))) is None:
             with self._viewing:
-                view = detector.view(subject, fold)
+                fold = self._model.folds.judge_of(query.name, query.image, subject.digest)
+                known = fold, detector.view(subject, fold)
+            seconds["features"] = time.perf_counter() - started
         with self._lock:
-            self._views[key] = view
+            self._views[key] = known
             self._views.move_to_end(key)
-            while len(self._views) > REMEMBERED_VIEWS or sum(v.nbytes for v in self._views.values()) > REMEMBERED_BYTES:
+            kept = self._views.values()
+            while len(kept) > REMEMBERED_VIEWS or sum(view.nbytes for _, view in kept) > REMEMBERED_BYTES:
                 self._views.popitem(last=False)
-        return fold, view
+        return known
 
     def _standing(self, suspects: list[Suspect], labelling: Labelling) -> list[Suspect]:
         found = [s for s in suspects if s.target is None and self._names[s.seen] in self._checked]

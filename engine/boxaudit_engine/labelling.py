@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 
-from boxaudit_core import geometry, masks
+from boxaudit_core import geometry, groups, masks
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import ANY_CLASS, Label, Size
 from boxaudit_engine.evidence import Subject, Targets
@@ -48,6 +48,11 @@ class Labelling:
         kept = np.isin(self.targets.classes, classes)
         exempt = np.concatenate([self.exempt, self.targets.xyxy[~kept]])
         return replace(self, targets=self.targets[kept], positions=list(compress(self.positions, kept)), exempt=exempt)
+
+    def digest(self) -> str:
+        """Of all that a head is taught."""
+        parts = self.targets.xyxy, self.targets.classes, self.exempt, self.crowds.xyxy
+        return groups.digest(b"|".join(part.tobytes() for part in parts))
 
     def excuses(self, xyxy: Array, classes: Array) -> Array:
         """Whether each found object is an exempt one, or lies mostly in a crowd of its class."""

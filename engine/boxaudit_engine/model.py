@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,8 @@ from boxaudit_engine.model_folder import (
     SCORER,
     THUMBNAILS,
     WEIGHTS,
+    identity,
+    model_digest,
     read_description,
     require_free,
 )
@@ -44,7 +46,7 @@ class Model:
         prints = self.folds.prints
         description = {
             "format_version": FORMAT_VERSION,
-            **ModelInfoSchema().dump(self.info),
+            **ModelInfoSchema(exclude=["identity"]).dump(self.info),
             **self.detector.settings(),
             "group_by": self.folds.pattern,
         }
@@ -78,6 +80,6 @@ class Model:
             scorer = Scorer.uncalibrated(len(info.classes))
             if info.calibrated:
                 scorer = Scorer.from_json(json.loads((folder / SCORER).read_bytes()))
-            return cls(info, detector, folds, scorer)
+            return cls(replace(info, identity=identity(model_digest(folder))), detector, folds, scorer)
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise ModelError(f"The model in {folder} is damaged: {error}") from error

@@ -6,16 +6,17 @@ from pathlib import Path
 
 from model_archiver import ModelArchiver, ModelArchiverConfig
 
+from boxaudit_core.storage import write_atomically
 from boxaudit_engine.model_folder import FILES, FORMAT_VERSION, read_description
 
 MODEL_NAME = "boxaudit"
 CONFIG = Path(__file__).with_name("config.properties")
-# One worker, since torch spreads each image over every core. The first start may download backbones.
+# One worker, since torch spreads each image over every core. A batch would hold a reviewer's answer back until
+# an audit's images were done. The first start may download backbones.
 _WORKERS = """
 minWorkers: 1
 maxWorkers: 1
-batchSize: 4
-maxBatchDelay: 2
+batchSize: 1
 responseTimeout: 300
 startupTimeout: 900
 """
@@ -41,10 +42,11 @@ def package(model: Path, store: Path) -> Path:
             version=str(FORMAT_VERSION),
             extra_files=",".join(files),
             config_file=str(workers),
-            export_path=str(store),
+            export_path=scratch,
             force=True,
         )
         ModelArchiver.generate_model_archive(config)
+        write_atomically(store / f"{MODEL_NAME}.mar", Path(scratch, f"{MODEL_NAME}.mar").read_bytes())
     if not (store / CONFIG.name).exists():
         shutil.copyfile(CONFIG, store / CONFIG.name)
     return store / f"{MODEL_NAME}.mar"

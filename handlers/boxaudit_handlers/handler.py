@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,14 @@ class Handler:
         for index, request in enumerate(requests):
             # Raising would fail every request of the batch.
             try:
-                reply = self._answer(_decode(request))
+                reply, seconds = self._answer(_decode(request))
+                timing = ", ".join(f"{stage};dur={1000 * taken:.2f}" for stage, taken in seconds.items())
+                context.set_response_header(index, "Server-Timing", timing)
             except (ValidationError, ImageError) as error:
                 reply = schemas.problem_with_fields(error)
             except Exception:
                 logger.exception("Inspection failed")
-                reply = schemas.problem(500, "Internal Server Error", "The inspection failed; see TorchServe's log.")
+                reply = schemas.problem(500, "The inspection failed; see TorchServe's log.")
             failed = "status" in reply
             if failed:
                 context.set_response_status(reply["status"], reply["title"], index)
@@ -36,10 +39,11 @@ class Handler:
             replies.append(json.dumps(reply).encode())
         return replies
 
-    def _answer(self, body: Any) -> dict[str, Any]:
+    def _answer(self, body: Any) -> tuple[dict[str, Any], Mapping[str, float]]:
         if body == {"describe": "model"}:
-            return schemas.ModelInfoSchema().dump(self._inspector.model())
-        return quick.write_inspection(self._inspector.inspect(schemas.QuerySchema().load(body)))
+            return schemas.ModelInfoSchema().dump(self._inspector.model()), {}
+        inspection = self._inspector.inspect(schemas.QuerySchema().load(body))
+        return quick.write_inspection(inspection), inspection.seconds
 
 
 def _decode(request: dict[str, Any]) -> Any:

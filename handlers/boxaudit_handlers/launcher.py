@@ -1,5 +1,6 @@
-"""Runs a private TorchServe for one model: its own folder, its own ports, nothing left behind."""
+"""Runs a private TorchServe for one model: its own folder and ports, restarted if it dies, and never left behind."""
 
+import logging
 import os
 import re
 import shutil
@@ -8,29 +9,73 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from boxaudit_core.errors import ServiceError
 from boxaudit_handlers.archive import CONFIG, package
 
-MIN_JAVA = 17
+MIN_JAVA, RESTART_SECONDS = 17, 2
+# A shell leads TorchServe's process group, and ends the group when TorchServe ends. It also does so when its
+# input closes, which happens even if this process is killed outright. $0 is the folder.
+_KEEPER = '("$@"; kill -KILL 0) & read -r _; rm -rf -- "$0"; kill -KILL 0'
+_START = [sys.executable, "-c", "from ts.model_server import start; start()", "--start", "--foreground", "--ncs"]
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class TorchServe:
-    folder: Path
-    process: subprocess.Popen[bytes]
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._stopping, self._restarts = folder, threading.Event(), 0
+        self._process, self._lock = self._start(), threading.Lock()
+        threading.Thread(target=self._supervise, daemon=True).start()
 
-    def check_alive(self) -> None:
+    def check_started(self) -> None:
         """TorchServe restarts a worker that cannot load for ever, so its log has to tell."""
-        log = (self.folder / "console.log").read_text(errors="replace")
-        if self.process.poll() is not None or "Backend worker process died" in log:
+        log = "".join(file.read_text(errors="replace") for file in sorted(self.folder.glob("*.log")))
+        if self._restarts or "Backend worker process died" in log:
             causes = re.findall(r"\S*(?:Error|Exception)\b.*", log) or log.splitlines()
             told = [line for line in causes if "boxaudit" in line] or causes
             raise ServiceError(f"TorchServe could not start: {' | '.join(told[-3:])}")
+
+    def stop(self) -> None:
+        """It keeps no state, so there is nothing to wait for."""
+        self._stopping.set()
+        with self._lock:
+            _end(self._process)
+
+    def _supervise(self) -> None:
+        while not self._stopping.is_set():
+            self._process.wait()
+            with self._lock:
+                if not self._stopping.is_set():
+                    _end(self._process)
+                    self._restarts += 1
+                if not self._stopping.wait(RESTART_SECONDS):
+                    logger.error("TorchServe ended, and is being started again.")
+                    self._process = self._start()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        options = ["--ts-config", CONFIG.name, "--log-config", str(CONFIG.with_name("log4j2.xml"))]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("TS_", "BOXAUDIT_API"))}
+        with (self.folder / "console.log").open("wb") as log:
+            return subprocess.Popen(
+                ["sh", "-c", _KEEPER, self.folder, *_START, *options],
+                cwd=self.folder,
+                # Its pid file, worker sockets and unpacked model go to these.
+                env=inherited | dict.fromkeys(("TMPDIR", "TEMP"), str(self.folder)),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def require_java() -> None:
@@ -53,33 +98,11 @@ def launch(model: Path) -> Iterator[TorchServe]:
         folder = Path(scratch)
         package(model, folder)
         (folder / CONFIG.name).write_text(_with_free_ports(CONFIG.read_text()))
-        command = [
-            sys.executable,
-            "-c",
-            "from ts.model_server import start; start()",
-            "--start",
-            "--foreground",
-            "--ncs",
-        ]
-        with (folder / "console.log").open("wb") as log:
-            process = subprocess.Popen(
-                [*command, "--ts-config", CONFIG.name],
-                cwd=folder,
-                # Its pid file, worker sockets and unpacked model go to these.
-                env={k: v for k, v in os.environ.items() if not k.startswith("TS_")}
-                | {"TMPDIR": scratch, "TEMP": scratch},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        torchserve = TorchServe(folder)
         try:
-            yield TorchServe(folder, process)
+            yield torchserve
         finally:
-            # It keeps no state, so there is nothing to wait for.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            torchserve.stop()
 
 
 def _with_free_ports(config: str) -> str:

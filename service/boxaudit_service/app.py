@@ -1,34 +1,61 @@
 """The routes: decode a request, ask the backend, encode its answer."""
 
 import json
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from flask import Flask, Response, request
 from marshmallow import ValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from werkzeug.exceptions import HTTPException, ServiceUnavailable, UnsupportedMediaType
 
-from boxaudit_core import quick, schemas
+from boxaudit_core import images, quick, schemas
 from boxaudit_core.errors import BoxauditError, ImageError, ServiceError
 from boxaudit_core.records import Backend, Inspection, Query
+from boxaudit_service.access import Access
+from boxaudit_service.logs import record_requests
+from boxaudit_service.metrics import Metrics
 from boxaudit_service.openapi import document
+from boxaudit_service.queueing import Lane
+
+RETRY_SECONDS = 1
 
 
-def create_app(backend: Backend) -> Flask:
-    app = Flask(__name__, static_folder=None)
+def create_app(backend: Backend, access: Access, queue: int, batch_queue: int) -> Flask:
+    """`queue` and `batch_queue` are how many requests of each kind it holds at once."""
+    app, metrics, openapi = Flask(__name__, static_folder=None), Metrics(), document()
     app.config.update(MAX_CONTENT_LENGTH=schemas.MAX_BODY_BYTES, MAX_FORM_MEMORY_SIZE=schemas.MAX_BODY_BYTES)
-    openapi = document()
+    record_requests(app, metrics)
+    access.guard(app)
+    singles, batches = Lane("single", queue, backend, metrics), Lane("batch", batch_queue, backend, metrics)
+    needs_images = cache(lambda: backend.model().needs_images)
+
+    def decoded(body: Any) -> Query | ValidationError | ImageError:
+        """An image that is too large is refused by its header, without a wait in the queue."""
+        try:
+            query = schemas.QuerySchema().load(body)
+            if needs_images():
+                images.read_header(query.image)
+        except (ValidationError, ImageError) as error:
+            return error
+        return query
+
+    def answered(lane: Lane, bodies: Sequence[Any]) -> list[dict[str, Any]]:
+        items = [decoded(body) for body in bodies]
+        answers = iter(lane.inspect([item for item in items if isinstance(item, Query)]))
+        return [_encoded(next(answers) if isinstance(item, Query) else item) for item in items]
 
     @app.post("/v1/inspect")
     def inspect() -> Response:
-        body = _form_body() if request.mimetype == "multipart/form-data" else _json_body()
-        (result,) = backend.inspect_batch([schemas.QuerySchema().load(body)])
-        return _respond(_encoded(result))
+        with singles.place(request.content_length or 0):
+            body = _form_body() if request.mimetype == "multipart/form-data" else _json_body()
+            return _respond(*answered(singles, [body]))
 
     @app.post("/v1/inspect/batch")
     def inspect_batch() -> Response:
-        items = [_query_or_error(item) for item in schemas.BatchSchema().load(_json_body())["items"]]
-        answers = iter(backend.inspect_batch([item for item in items if isinstance(item, Query)]))
-        return _respond({"results": [_encoded(next(answers) if isinstance(item, Query) else item) for item in items]})
+        with batches.place(request.content_length or 0):
+            return _respond({"results": answered(batches, schemas.BatchSchema().load(_json_body())["items"])})
 
     @app.get("/v1/model")
     def model() -> Response:
@@ -44,6 +71,10 @@ def create_app(backend: Backend) -> Flask:
             raise ServiceUnavailable("The model is not loaded.")
         return _respond({"ready": True})
 
+    @app.get("/metrics")
+    def measurements() -> Response:
+        return Response(generate_latest(metrics.registry), content_type=CONTENT_TYPE_LATEST)
+
     @app.get("/openapi.json")
     def specification() -> Response:
         return _respond(openapi)
@@ -55,7 +86,7 @@ def create_app(backend: Backend) -> Flask:
 
     @app.errorhandler(HTTPException)
     def http_error(error: HTTPException) -> Response:
-        response = _respond(schemas.problem(error.code or 500, error.name, error.description or ""))
+        response = _respond(schemas.problem(error.code or 500, error.description or ""))
         response.headers.extend([header for header in error.get_headers() if header[0] != "Content-Type"])
         return response
 
@@ -77,22 +108,16 @@ def _form_body() -> dict[str, Any]:
     return body
 
 
-def _query_or_error(item: Any) -> Query | ValidationError:
-    try:
-        return schemas.QuerySchema().load(item)
-    except ValidationError as error:
-        return error
-
-
 def _encoded(result: Inspection | BoxauditError | ValidationError) -> dict[str, Any]:
     if isinstance(result, Inspection):
         return quick.write_inspection(result)
     if isinstance(result, ValidationError | ImageError):
         return schemas.problem_with_fields(result)
-    return schemas.problem(503, "Service Unavailable", str(result))
+    return schemas.problem(500 if isinstance(result, ServiceError) and result.status == 500 else 503, str(result))
 
 
 def _respond(body: dict[str, Any]) -> Response:
     status = body.get("status", 200)
     kind = "application/json" if status == 200 else "application/problem+json"
-    return Response(json.dumps(body), status, {"X-Content-Type-Options": "nosniff"}, kind)
+    headers = {"X-Content-Type-Options": "nosniff"} | ({"Retry-After": str(RETRY_SECONDS)} if status == 503 else {})
+    return Response(json.dumps(body), status, headers, kind)

@@ -10,15 +10,19 @@ from boxaudit_core import schemas
 from boxaudit_core.records import METHODS
 
 _PROBLEMS = {
+    400: "The form cannot be parsed.",
+    401: "The API key is missing or wrong.",
+    403: "The service has no key, and the request comes from another site.",
     413: "The body is over the limit.",
     415: "The body is of the wrong content type.",
     422: "A field is wrong; `errors` names it.",
-    503: "The model cannot answer now.",
+    503: "The queue is full, or the model cannot answer now. Retry-After says when to try again.",
 }
 
 
 def document() -> dict[str, Any]:
-    spec = APISpec("boxaudit", version("boxaudit"), "3.1.0", plugins=[MarshmallowPlugin()])
+    spec = APISpec("boxaudit", version("boxaudit"), "3.1.0", plugins=[MarshmallowPlugin()], security=[{"key": []}, {}])
+    spec.components.security_scheme("key", {"type": "http", "scheme": "bearer"})
     for schema in (schemas.QuerySchema, schemas.InspectionSchema, schemas.ProblemSchema):
         spec.components.schema(schema.__name__.removesuffix("Schema"), schema=schema)
 
@@ -37,10 +41,16 @@ def document() -> dict[str, Any]:
     inspect_batch = _operation("Inspect several images. A bad item fails alone.", results, *_PROBLEMS)
     inspect_batch["requestBody"] = _body({"application/json": batch})
 
+    metrics = _operation("Prometheus metrics.", None, 401, 403)
+    metrics["responses"]["200"]["content"] = {"text/plain": {"schema": {"type": "string"}}}
+
     spec.path("/v1/inspect", operations={"post": inspect})
     spec.path("/v1/inspect/batch", operations={"post": inspect_batch})
     for path, operation in {
-        "/v1/model": _operation("The model's classes and how well it detects each.", schemas.ModelInfoSchema, 503),
+        "/v1/model": _operation(
+            "The model's classes and how well it detects each.", schemas.ModelInfoSchema, 401, 403, 503
+        ),
+        "/metrics": metrics,
         "/healthz": _operation("Whether the process is alive.", _object(["alive"], alive={"type": "boolean"})),
         "/readyz": _operation("Whether the model can answer.", _object(["ready"], ready={"type": "boolean"}), 503),
         "/openapi.json": _operation("This document.", {"type": "object"}),

@@ -2,7 +2,10 @@
 
 import ipaddress
 import json
+import logging
 import socket
+import time
+from collections.abc import Callable
 from typing import Any, cast
 
 from waitress.channel import HTTPChannel
@@ -12,33 +15,59 @@ from waitress.task import ErrorTask
 from boxaudit_core import schemas
 from boxaudit_core.errors import ServiceError
 from boxaudit_core.records import Backend
+from boxaudit_service.access import Access
 from boxaudit_service.app import create_app
 
-THREADS = 16
+# Threads that no queued request can take: they answer health checks and refusals.
+SPARE_THREADS = 6
+MAX_CONNECTIONS, DRAIN_SECONDS = 800, 120
 
 
-def listen(host: str, port: int, no_auth: bool = False) -> socket.socket:
+def listen(host: str, port: int, access: Access) -> socket.socket:
     """Takes the port at once, so that a taken one is known before a model is loaded."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not ipaddress.ip_address(address[0]).is_loopback and not no_auth:
-            raise ServiceError(f"Anyone who can reach {host} could use the service. Add --no-auth to allow that.")
+        if not (ipaddress.ip_address(address[0]).is_loopback or access.keys or access.any_host):
+            raise ServiceError(
+                f"Anyone who can reach {host} could use the service. Set BOXAUDIT_API_KEY, or give --no-auth."
+            )
         return socket.create_server(address, family=family)
     except (OSError, OverflowError) as error:
         raise ServiceError(f"Cannot listen on {host}:{port}: {error}.") from error
 
 
-def run(backend: Backend, listener: socket.socket) -> None:
-    """Serves until interrupted."""
+def run(
+    backend: Backend, access: Access, listener: socket.socket, queue: int, batch_queue: int, stopped: Callable[[], bool]
+) -> None:
+    """Serves until `stopped` says so, and then finishes every request of which it has a byte."""
+    channels: dict[int, Any] = {}
     server: Any = create_server(
-        create_app(backend),
+        create_app(backend, access, queue, batch_queue),
+        channels,
         sockets=[listener],
-        threads=THREADS,
+        threads=queue + batch_queue + SPARE_THREADS,
+        connection_limit=MAX_CONNECTIONS,
         max_request_body_size=schemas.MAX_BODY_BYTES,
+        recv_bytes=2**18,
         ident="boxaudit",
     )
     server.channel_class = _Channel
-    server.run()
+    # It warns whenever a refusal waits for a thread.
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+
+    def turn() -> None:
+        server.asyncore.loop(timeout=0.2, map=channels, use_poll=True, count=1)
+
+    while not stopped():
+        turn()
+    server.del_channel()
+    listener.close()
+    deadline = time.monotonic() + DRAIN_SECONDS
+    while server.active_channels and time.monotonic() < deadline:
+        turn()
+        for channel in server.active_channels.values():
+            if not (channel.requests or channel.request):
+                channel.close_when_flushed = True
 
 
 class _ProblemTask(ErrorTask):
@@ -49,7 +78,7 @@ class _ProblemTask(ErrorTask):
         detail = (
             f"The body is over the limit of {schemas.MAX_BODY_BYTES // 2**20} MiB." if error.code == 413 else error.body
         )
-        body = json.dumps(schemas.problem(error.code, error.reason, detail)).encode()
+        body = json.dumps(schemas.problem(error.code, detail)).encode()
         self.status = f"{error.code} {error.reason}"
         self.response_headers = [("Content-Type", "application/problem+json"), ("Connection", "close")]
         self.close_on_finish, self.content_length = True, len(body)

@@ -70,20 +70,21 @@ def _weighed(p: Array, odds: Array) -> Array:
     return p * odds / np.maximum(p @ odds, 1e-300)[:, None]
 
 
-def learn(rehearsal: Rehearsal, folds: int, seed: int) -> tuple[Forest, Forest]:
-    """The forest for labels, and that for unclaimed detections."""
+def learn(rehearsal: Rehearsal, folds: int, seed: int) -> tuple[Forest, Forest, float]:
+    """The forest for labels, that for unclaimed detections, and the share of errors that they see in the labels."""
     settings = _SETTINGS | {"seed": seed % 2**31}
     many = settings | {"objective": "multiclass", "num_class": len(FAULTS)}
-    for_labels, trust = _learn(rehearsal.labels, rehearsal.label_columns, len(FAULTS), many, folds, None)
+    for_labels, trust, wrong = _learn(rehearsal.labels, rehearsal.label_columns, len(FAULTS), many, folds, None)
     slopes = [(name in _RISING) - (name in _FALLING) for name in rehearsal.unclaimed_columns]
     two = settings | {"objective": "binary", "monotone_constraints": slopes}
-    return for_labels, _learn(rehearsal.unclaimed, rehearsal.unclaimed_columns, 2, two, folds, trust)[0]
+    for_unclaimed, _, missing = _learn(rehearsal.unclaimed, rehearsal.unclaimed_columns, 2, two, folds, trust)
+    return for_labels, for_unclaimed, round((wrong + missing) / (len(trust) + missing), 5)
 
 
 def _learn(
     table: Table, columns: list[str], faults: int, settings: dict[str, object], folds: int, source_trust: Array | None
-) -> tuple[Forest, Array]:
-    """The forest, and how far each given row can be trusted to be right."""
+) -> tuple[Forest, Array, float]:
+    """The forest, how far each given row can be trusted to be right, and how many of them it expects to be wrong."""
     trust, counts = np.ones(table.given.sum()), np.zeros(faults)
     for finished in range(ROUNDS):
         sources = trust if source_trust is None else source_trust
@@ -105,7 +106,7 @@ def _learn(
         # At first the errors are weighed against all given rows, themselves among them: that is a probability.
         wrong = against / (1 + against) if finished else against
         trust = 1 - np.minimum(wrong / DISTRUST, 1)
-    return Forest(trees, columns, odds), trust
+    return Forest(trees, columns, odds), trust, float(wrong.sum())
 
 
 def _within_counts(odds: Array, p: Array, counts: Array) -> Array:

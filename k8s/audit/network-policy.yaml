@@ -1,0 +1,8 @@
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: boxaudit-audit
+spec:
+  podSelector:
+    matchLabels: {app: boxaudit-audit}
+  policyTypes: [Ingress, Egress]

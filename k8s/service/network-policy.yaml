@@ -1,0 +1,16 @@
+# In: from this namespace, and from any that is labelled boxaudit/client=true. Out: nowhere.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: boxaudit
+spec:
+  podSelector:
+    matchLabels: {app: boxaudit}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - from:
+        - podSelector: {}
+        - namespaceSelector:
+            matchLabels: {boxaudit/client: "true"}
+      ports:
+        - port: 8000
