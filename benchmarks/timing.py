@@ -26,7 +26,8 @@ def command(*arguments: object) -> tuple[float, float]:
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "boxaudit", *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    # Status 1 is a verdict on the dataset.
+    if os.waitstatus_to_exitcode(status) not in (0, int(arguments[0] == "check")):
         sys.exit(f"boxaudit {arguments[0]} failed.")
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
 

@@ -6,15 +6,27 @@ from typing import TYPE_CHECKING, Any
 from boxaudit_core.errors import BoxauditError, DatasetError, ImageError, ModelError, ServiceError
 
 if TYPE_CHECKING:
+    from boxaudit.agreeing import agree
     from boxaudit.applying import apply
     from boxaudit.auditing import audit
+    from boxaudit.checking.gate import check
     from boxaudit.client import Client
     from boxaudit.corrupting import corrupt
     from boxaudit.describing import describe
     from boxaudit.evaluating import evaluate
     from boxaudit.glyph_images import emnist_det
+    from boxaudit.integrations.fiftyone import audit_fiftyone
     from boxaudit.modelling import fit
     from boxaudit.report import read_report
+    from boxaudit.shards import merge
+    from boxaudit.splitting import split
+    from boxaudit_core.rates import (
+        corrected_accuracy,
+        measured_accuracy,
+        normal_margin,
+        objects_needed,
+        wilson_interval,
+    )
 
 __all__ = [
     "BoxauditError",
@@ -23,31 +35,51 @@ __all__ = [
     "ImageError",
     "ModelError",
     "ServiceError",
+    "agree",
     "apply",
     "audit",
+    "audit_fiftyone",
+    "check",
+    "corrected_accuracy",
     "corrupt",
     "describe",
     "emnist_det",
     "evaluate",
     "fit",
+    "measured_accuracy",
+    "merge",
+    "normal_margin",
+    "objects_needed",
     "read_report",
+    "split",
+    "wilson_interval",
 ]
 
 # Loaded on first use, which keeps `boxaudit --help` instant.
 _HOMES = {
-    "Client": "client",
-    "apply": "applying",
-    "audit": "auditing",
-    "corrupt": "corrupting",
-    "describe": "describing",
-    "emnist_det": "glyph_images",
-    "evaluate": "evaluating",
-    "fit": "modelling",
-    "read_report": "report",
+    "Client": "boxaudit.client",
+    "apply": "boxaudit.applying",
+    "audit": "boxaudit.auditing",
+    "corrupt": "boxaudit.corrupting",
+    "describe": "boxaudit.describing",
+    "emnist_det": "boxaudit.glyph_images",
+    "evaluate": "boxaudit.evaluating",
+    "fit": "boxaudit.modelling",
+    "read_report": "boxaudit.report",
+    "agree": "boxaudit.agreeing",
+    "audit_fiftyone": "boxaudit.integrations.fiftyone",
+    "check": "boxaudit.checking.gate",
+    "merge": "boxaudit.shards",
+    "split": "boxaudit.splitting",
+    "corrected_accuracy": "boxaudit_core.rates",
+    "measured_accuracy": "boxaudit_core.rates",
+    "normal_margin": "boxaudit_core.rates",
+    "objects_needed": "boxaudit_core.rates",
+    "wilson_interval": "boxaudit_core.rates",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'boxaudit' has no attribute {name!r}")
-    return getattr(import_module(f"boxaudit.{_HOMES[name]}"), name)
+    return getattr(import_module(_HOMES[name]), name)

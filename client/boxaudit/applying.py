@@ -12,7 +12,7 @@ from boxaudit.report import BOX_COLUMNS, box_cells, read_report
 from boxaudit_core import decisions, fixing
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.fixing import Change
-from boxaudit_core.formats.source import files_below
+from boxaudit_core.formats.source import files_below, normal
 from boxaudit_core.images import SUFFIXES
 from boxaudit_core.patching import patched
 from boxaudit_core.patching.splices import Edit
@@ -70,7 +70,7 @@ def _patched_files(dataset: Dataset, changes: Sequence[Change]) -> dict[Path, by
     samples, edits = {sample.name: sample for sample in dataset.samples}, defaultdict(list)
     for change in (change for change in changes if not change.held):
         sample = samples[change.image]
-        edits[_normal(dataset.root / (sample.file or ""))].append(Edit(sample, change.before, change.after))
+        edits[normal(dataset.root / (sample.file or ""))].append(Edit(sample, change.before, change.after))
     new_files = {}
     for file, own in edits.items():
         try:
@@ -84,11 +84,11 @@ def _files_to_copy(files: DatasetFiles, dataset: Dataset, audit: Path, labels_on
     """The dataset's folder. A label file that was named alone comes with its images, if they are near it."""
     given = Path(files.dataset)
     folder = given if given.is_dir() else given.parent if dataset.format == "yolo" else None
-    own = [_normal(file) for file in files_below(folder)] if folder else [_normal(given)]
-    audit_files = {_normal(file) for file in files_below(audit)} if not given.is_relative_to(audit) else set()
-    labels = [_normal(dataset.root / sample.file) for sample in dataset.samples if sample.file]
+    own = [normal(file) for file in files_below(folder)] if folder else [normal(given)]
+    audit_files = {normal(file) for file in files_below(audit)} if not given.is_relative_to(audit) else set()
+    labels = [normal(dataset.root / sample.file) for sample in dataset.samples if sample.file]
     top = Path(os.path.commonpath([dataset.root, *own, *labels]))
-    pictures = [_normal(s.path) for s in dataset.samples if s.path and _normal(s.path).is_relative_to(top)]
+    pictures = [normal(s.path) for s in dataset.samples if s.path and normal(s.path).is_relative_to(top)]
     wanted = dict.fromkeys([*(file for file in own if file not in audit_files), *labels, *pictures])
     return [file for file in wanted if file.exists() and not (labels_only and file.suffix.lower() in SUFFIXES)]
 
@@ -136,7 +136,3 @@ def _notes(files: DatasetFiles, dataset: Dataset, changes: Sequence[Change], ask
         if stale := [file.name for file in lists if os.fsencode(dataset.root) in file.read_bytes()]:
             notes.append(f"{stale[0]} names the original by its full path. Point it at the copy before you train.")
     return notes
-
-
-def _normal(path: Path) -> Path:
-    return Path(os.path.normpath(path))

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from marshmallow import ValidationError
 
-from boxaudit import modelling, shards
+from boxaudit import backends, modelling, shards
 from boxaudit.client import CONCURRENCY, Client
 from boxaudit.inspecting import Asking, excusing_absent_images
 from boxaudit.memory import Memory
 from boxaudit.reading import DatasetFiles
 from boxaudit.report import write_report
 from boxaudit_core.errors import BoxauditError, DatasetError
-from boxaudit_core.policy import Policy, WithPolicy
+from boxaudit_core.policy import Policy
 from boxaudit_core.progress import Progress
 from boxaudit_core.records import DEFAULT_METHOD, METHODS, Backend, Dataset, Method, Report, Thresholds
 from boxaudit_core.schemas import ThresholdsSchema, field_errors
@@ -61,7 +61,7 @@ def audit(
         raise BoxauditError("Shards must share a model. Make one with `boxaudit fit` and give it, or give a URL.")
     if concurrency < 1:
         raise BoxauditError(f"The concurrency must be at least 1; got {concurrency}.")
-    files, shown, out = DatasetFiles(dataset, images, format, names, split), Progress(progress), Path(out)
+    files, shown, out = DatasetFiles(dataset, images, format, names, split, group_by), Progress(progress), Path(out)
     read, house_rules = files.read(shown), None if policy is None else Policy.read(Path(policy))
     with ExitStack() as stack:
         backend: Backend
@@ -80,14 +80,12 @@ def audit(
         if (info := backend.model()).needs_images:
             _require_images(read)
             backend = stack.enter_context(Memory(out).remembering(backend)) if info.identity else backend
-        if house_rules:
-            house_rules.require_classes([*read.classes, *(known.name for known in info.classes)])
-            backend = WithPolicy(backend, house_rules)
+        backend = backends.with_policy(backend, policy, read.classes)
         out.mkdir(parents=True, exist_ok=True)
         own = shards.share_of(excusing_absent_images(read), *part or (0, 1))
         report = Asking(backend, method, limits, concurrency).report(own, Path(dataset).resolve().name, shown)
     report = replace(report, shard=part)
-    write_report(report, read, out)
+    write_report(report, read, out, group_by)
     files.note_in(out, read)
     return report
 

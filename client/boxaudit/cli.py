@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands: list[Any] = [_demo, _audit, _review, _apply, _fit, _merge, _describe]
-    commands += [_serve, _package, _prefetch, _corrupt, _evaluate, _emnist_det]
+    commands: list[Any] = [_demo, _audit, _review, _apply, _fit, _merge, _check, _describe, _split, _agree]
+    commands += [_serve, _package, _prefetch, _label_studio, _cvat, _corrupt, _evaluate, _emnist_det]
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["serve"]:
         words[1:1] = from_environment(words)
@@ -83,10 +84,47 @@ def _fit(**options: Any) -> None:
 
 
 def _describe(as_json: bool, **options: Any) -> None:
-    """Count what a dataset holds and check it by rules, with no model."""
+    """Count a dataset, check it by rules, and say how far its numbers can be trusted."""
     from boxaudit import describing, terminal
 
     _show(describing.describe(**options, progress=True), as_json, terminal.show_description)
+    if options["out"] and not as_json:
+        terminal.show([f"Page: {Path(options['out'], 'description.html')}"])
+
+
+def _split(as_json: bool, **options: Any) -> None:
+    """Make splits that keep near-duplicates together and the classes balanced."""
+    from boxaudit import splitting, terminal
+
+    _show(splitting.split(**options, progress=True), as_json, partial(terminal.show_splits, out=options["out"]))
+
+
+def _agree(as_json: bool, **options: Any) -> None:
+    """Compare two labellings of the same images."""
+    from boxaudit import agreeing, terminal
+
+    _show(agreeing.agree(**options, progress=True), as_json, partial(terminal.show_agreement, out=options["out"]))
+
+
+def _check(**options: Any) -> int:
+    """Pass or fail a batch of labels, for CI."""
+    from boxaudit.checking.command import run
+
+    return run(**options)
+
+
+def _label_studio(**options: Any) -> int:
+    """Show suspect boxes on the tasks of a Label Studio project, as they are saved."""
+    from boxaudit.integrations.label_studio import connect
+
+    return connect(**options)
+
+
+def _cvat(**options: Any) -> int:
+    """Raise an issue in CVAT for each suspect box."""
+    from boxaudit.integrations.cvat import connect
+
+    return connect(**options)
 
 
 def _corrupt(**options: Any) -> None:

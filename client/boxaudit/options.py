@@ -8,6 +8,7 @@ from typing import Any
 
 from boxaudit_core.records import DEFAULT_METHOD, METHODS, PAPER_THRESHOLDS
 
+_DATASET = "a folder, a label file or a YOLO data.yaml"
 _DETECTOR = "a transformers detector's name or folder, or an MMDetection config"
 _THRESHOLDS = {
     "min_objectness": "proposals below this do not reach the second stage",
@@ -43,7 +44,11 @@ class _Entry(Action):
 
 
 def _dataset(to: ArgumentParser) -> None:
-    to.add_argument("dataset", metavar="DATASET", help="a folder, a label file or a YOLO data.yaml")
+    to.add_argument("dataset", metavar="DATASET", help=_DATASET)
+    _reading(to)
+
+
+def _reading(to: ArgumentParser) -> None:
     to.add_argument("--images", metavar="DIR", help="the images, if they are not with the labels")
     to.add_argument(
         "--format", help="coco, yolo, voc, kitti, bdd100k, cvat, label-studio or labelme, if it has several"
@@ -70,6 +75,10 @@ def _json(to: ArgumentParser) -> None:
 
 def _detector(to: ArgumentParser) -> None:
     to.add_argument("--checkpoint", metavar="FILE", type=Path, help="the weights for an MMDetection config")
+    _class_map(to)
+
+
+def _class_map(to: ArgumentParser) -> None:
     pairing = "a class that your detector names differently; may be repeated"
     to.add_argument("--map", metavar="THEIRS=OURS", action=_Entry, dest="class_map", help=pairing)
 
@@ -159,6 +168,70 @@ def _package(to: ArgumentParser) -> None:
     to.add_argument("--out", metavar="DIR", type=Path, default=Path("model_store"), help="(default: model_store)")
 
 
+def _check(to: ArgumentParser) -> None:
+    to.epilog = (
+        "Exits 0 for passed, 1 for failed, 2 for could not check. Reads [tool.boxaudit.check] in pyproject.toml."
+    )
+    to.add_argument("dataset", metavar="DATASET", nargs="?", help=_DATASET)
+    to.add_argument("--since", metavar="GIT_REF", help="check only what has changed since this commit or branch")
+    to.add_argument("--max-error-rate", metavar="SHARE", type=float, help="fail if it is surely above (default: 0.05)")
+    to.add_argument("--leakage", action="store_true", default=None, help="fail on near-duplicates across splits")
+    to.add_argument("--ignore", metavar="RULE", action="append", help="leave this rule out; may be repeated")
+    to.add_argument("--out", metavar="DIR", help="for a report to send back")
+    to.add_argument("--junit", metavar="FILE", help="write JUnit XML")
+    to.add_argument("--github", action="store_true", help="write GitHub annotations and a step summary")
+
+
+def _asked(to: ArgumentParser) -> None:
+    to.add_argument("--model", help="a model folder")
+    to.add_argument("--url", help="a running boxaudit service")
+    to.add_argument("--decisions", metavar="PATH", type=Path, help="a review's decisions, or its audit's folder")
+
+
+def _tool(to: ArgumentParser) -> None:
+    to.add_argument("host", metavar="HOST", help="its address, such as http://localhost:8080")
+    to.add_argument("--min-score", metavar="P", type=float, default=0.5, help="show proposals from this (default: 0.5)")
+
+
+def _label_studio(to: ArgumentParser) -> None:
+    to.epilog = "Set LABEL_STUDIO_API_KEY to your access token."
+    to.add_argument("--project", metavar="ID", type=int, required=True, help="the number in its address")
+    to.add_argument("--images", metavar="DIR", type=Path, help="a copy of the images, if it does not serve them itself")
+    to.add_argument("--once", action="store_true", help="check every task, and stop")
+
+
+def _cvat(to: ArgumentParser) -> None:
+    to.epilog = "Set CVAT_ACCESS_TOKEN to your personal access token, and for --listen, CVAT_WEBHOOK_SECRET."
+    for scope in ("project", "task", "job"):
+        to.add_argument(f"--{scope}", metavar="ID", type=int, help=f"check this {scope}")
+    to.add_argument("--listen", metavar="[HOST:]PORT", help="go on to check each job when it is handed in, by webhook")
+
+
+def _describe(to: ArgumentParser) -> None:
+    to.add_argument("--out", metavar="DIR", help="for a page, with pictures of the duplicates")
+    to.add_argument("--audit", metavar="DIR", help="an audit of it, to say where its errors lie")
+    to.add_argument("--recall", type=float, default=0.8, help="that you expect to measure (default: 0.8)")
+    to.add_argument("--margin", type=float, default=0.05, help="to measure it within (default: 0.05)")
+    to.add_argument("--accuracy", type=float, default=0.9, help="to correct for wrong classes (default: 0.9)")
+    to.add_argument(
+        "--wrong-classes", metavar="SHARE", type=float, help="of the labels (default: the audit's estimate)"
+    )
+
+
+def _split(to: ArgumentParser) -> None:
+    to.add_argument("--out", metavar="DIR", help="a new folder for the copy (default: only show the splits)")
+    sizes = "of train, val and perhaps test (default: 70 15 15)"
+    to.add_argument("--sizes", metavar="N", type=float, nargs="+", default=(70, 15, 15), help=sizes)
+    to.add_argument("--group-field", metavar="NAME", help="also keep images together that share this field's value")
+    to.add_argument("--labels-only", action="store_true", help="do not copy the images")
+
+
+def _agree(to: ArgumentParser) -> None:
+    to.add_argument("first", metavar="A", help=_DATASET)
+    to.add_argument("second", metavar="B", help="another labelling of its images")
+    to.add_argument("--out", metavar="DIR", help="for the disagreements, which `review` opens")
+
+
 def _merge(to: ArgumentParser) -> None:
     to.add_argument("shards", metavar="DIR", nargs="+", help="each shard's folder, or the folder that holds them")
     to.add_argument("--out", metavar="DIR", required=True, help="for the whole report")
@@ -218,7 +291,12 @@ _OPTIONS = {
     "apply": (_audited, _moved, _apply),
     "fit": (_dataset, _groups, _fit, _detector, _predictions, _seed),
     "merge": (_merge, _moved),
-    "describe": (_dataset, _groups, _json),
+    "check": (_check, _reading, _groups, _asked, _predictions, _class_map, _policy, _json),
+    "label-studio": (_tool, _label_studio, _asked, _policy),
+    "cvat": (_tool, _cvat, _asked, _policy),
+    "describe": (_dataset, _groups, _describe, _json),
+    "split": (_dataset, _groups, _split, _seed, _json),
+    "agree": (_agree, _reading, _json),
     "corrupt": (_dataset, _corrupt, _seed),
     "evaluate": (_evaluate, _json),
     "emnist-det": (_emnist_det, _seed),

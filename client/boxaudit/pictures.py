@@ -1,4 +1,4 @@
-"""A proposal as a picture: a crop around it, and the boxes to draw over that."""
+"""Pictures for a page: a crop around a proposal or a whole image, and the boxes to draw over that."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ from PIL import Image
 
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import ImageError
+from boxaudit_core.geometry import Array
 from boxaudit_core.records import Box, Proposal, Sample
 
 SIDE = 320
@@ -27,7 +28,7 @@ class Picture:
 
 
 def picture(proposal: Proposal, sample: Sample) -> Picture | None:
-    if not sample.path or not sample.size_wh:
+    if not sample.size_wh:
         return None
     roles = [] if proposal.position is None else [("label", proposal.xyxy)]
     if proposal.suggestion.xyxy and proposal.type != "wrong_class":
@@ -37,6 +38,19 @@ def picture(proposal: Proposal, sample: Sample) -> Picture | None:
     )
     size = np.minimum(max(CONTEXT * geometry.sizes(focus).max(), MIN_CROP), sample.size_wh)
     corner = np.clip(geometry.centres(focus) - size / 2, 0, sample.size_wh - size)
+    return _window(sample, corner, size, roles, proposal.position)
+
+
+def whole_picture(sample: Sample) -> Picture | None:
+    return _window(sample, np.zeros(2), np.array(sample.size_wh), [], None)
+
+
+def _window(
+    sample: Sample, corner: Array, size: Array, roles: list[tuple[str, Box]], but: int | None
+) -> Picture | None:
+    """Every label is drawn too, `but` the one at that position."""
+    if not sample.path or not sample.size_wh:
+        return None
     zoom = SIDE / size.max()
     try:
         image = images.decode(sample.path, at_least=int(min(sample.size_wh) * zoom) + 1)
@@ -49,7 +63,7 @@ def picture(proposal: Proposal, sample: Sample) -> Picture | None:
     encoded = io.BytesIO()
     image.resize((width, height), Image.Resampling.BICUBIC, tuple(window)).save(encoded, "JPEG", quality=80)
 
-    others = geometry.stack(label.xyxy for i, label in enumerate(sample.labels) if i != proposal.position)
+    others = geometry.stack(label.xyxy for i, label in enumerate(sample.labels) if i != but)
     others = others[np.isfinite(others).all(1)]
     in_view = others[geometry.inside(others, np.hstack([corner, corner + size])[None])[:, 0] > 0]
     boxes = [

@@ -24,6 +24,7 @@ class DatasetFiles:
     format: str | None = None
     names: str | Path | None = None
     split: str | None = None
+    group_by: str | None = None
 
     def read(self, shown: Progress = QUIET) -> Dataset:
         read = read_dataset(self.dataset, self.images, format=self.format, names=self.names, split=self.split)
@@ -40,6 +41,7 @@ class DatasetFiles:
             **{key: Path(os.path.relpath(path, folder.resolve())).as_posix() for key, path in paths.items()},
             "format": read.format,
             "split": self.split,
+            "group_by": self.group_by,
             "labels": {sample.name: labels_digest(sample) for sample in read.samples},
         }
         write_atomically(folder / FILE, json.dumps(note, indent=0).encode())
@@ -70,12 +72,16 @@ def audited_dataset(
     path = dataset or noted["dataset"] or folder
     if not Path(path).exists():
         raise DatasetError(f"The audited dataset is not at {path}. Say where it is with --dataset and --images.")
-    files = DatasetFiles(Path(path).resolve(), images or noted["images"], note["format"], noted["names"], note["split"])
-    read = files.read()
+    given = images or noted["images"], note["format"], noted["names"], note["split"], note.get("group_by")
+    files = DatasetFiles(Path(path).resolve(), *given)
+    require_unchanged(folder, read := files.read())
+    return files, read
+
+
+def require_unchanged(folder: Path, read: Dataset) -> None:
     now = {sample.name: labels_digest(sample) for sample in read.samples}
-    if changed := sorted({name for name, _ in now.items() ^ note["labels"].items()}):
+    if changed := sorted({name for name, _ in now.items() ^ noted_labels(folder).items()}):
         raise DatasetError(
             f"The labels have changed since the audit, on {len(changed):,} of the images, such as {changed[0]}. "
             f"Audit them again into {folder}: that keeps your decisions."
         )
-    return files, read

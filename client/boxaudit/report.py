@@ -3,14 +3,17 @@
 import json
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from boxaudit.pages import render
 from boxaudit.pictures import picture
+from boxaudit.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
 from boxaudit_core import geometry, quick
 from boxaudit_core.bulk import no_garbage_collection
 from boxaudit_core.errors import BoxauditError
+from boxaudit_core.leakage import Duplicates
 from boxaudit_core.overlapping import overlapped
 from boxaudit_core.records import ERROR_TYPES, Box, Dataset, Proposal, Report
 from boxaudit_core.schemas import REPORT_VERSION, ReportSchema
@@ -38,11 +41,15 @@ def read_report(path: str | Path) -> Report:
 
 
 @no_garbage_collection()
-def write_report(report: Report, dataset: Dataset, out: Path) -> None:
-    plain = {"format_version": REPORT_VERSION, **quick.writer(ReportSchema())(report)}
+def write_report(report: Report, dataset: Dataset, out: Path, group_by: str | None = None) -> None:
+    trust = None
+    if not (report.shard or report.batch):
+        # An audit that needed no image should not start to read them now.
+        trust = assess(dataset, Duplicates(dataset, group_by) if report.model.needs_images else None, report, Suppose())
+    plain = {"format_version": REPORT_VERSION, **quick.writer(ReportSchema())(report), "trust": trust}
     write_atomically(out / "report.json", json.dumps(plain).encode())
     shown = worth_a_look(report)
-    write_atomically(out / "report.html", _page(report, shown, dataset).encode(errors="replace"))
+    write_atomically(out / "report.html", _page(report, shown, dataset, trust).encode(errors="replace"))
     header = ["rank", "score", "type", "image", "annotation_id", "category", *BOX_COLUMNS, "suggested_category"]
     header += [*(f"suggested_{column}" for column in BOX_COLUMNS), "loss", "reason"]
     write_csv(out / "report.csv", header, (_row(rank, proposal) for rank, proposal in enumerate(shown, 1)))
@@ -57,7 +64,7 @@ def _row(rank: int, p: Proposal) -> tuple[object, ...]:
     return rank, p.score, p.type, p.image, p.annotation_id, *given, *fix, p.loss.total, p.reason
 
 
-def _page(report: Report, shown: list[Proposal], dataset: Dataset) -> str:
+def _page(report: Report, shown: list[Proposal], dataset: Dataset, trust: dict[str, Any] | None) -> str:
     samples = {sample.name: sample for sample in dataset.samples}
     queues = {type: [rank for rank, proposal in enumerate(shown) if proposal.type == type] for type in ERROR_TYPES}
     ranks = sorted(rank for queue in queues.values() for rank in queue[:PICTURES_PER_TYPE])
@@ -68,6 +75,9 @@ def _page(report: Report, shown: list[Proposal], dataset: Dataset) -> str:
     return render(
         "report.html",
         report=report,
+        trust=trust,
+        pairs=trust and pair_pictures(trust, dataset),
+        most=PAIRS_SHOWN,
         caveats=caveats(report),
         queues=queues,
         min_shown=MIN_SHOWN if _bounded(report) else None,
@@ -102,4 +112,4 @@ def caveats(report: Report) -> list[str]:
         notes.insert(
             0, f"{summary.images_not_checked:,} of {summary.images:,} images could not be checked; see the findings."
         )
-    return notes
+    return [report.batch, *notes] if report.batch else notes

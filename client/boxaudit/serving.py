@@ -9,10 +9,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from boxaudit import extras, modelling
+from boxaudit import backends, extras, modelling
 from boxaudit.client import keys_in
 from boxaudit_core.errors import BoxauditError, ServiceError
-from boxaudit_core.policy import Policy, WithPolicy
 from boxaudit_core.progress import Progress
 from boxaudit_core.records import Backend
 from boxaudit_engine.model_folder import read_description
@@ -41,7 +40,6 @@ def serve(
     if model:
         Source.named(model, checkpoint, class_map=class_map)
     extras.require("torchserve" if model and backend == "torchserve" else "service", "Serving")
-    house_rules = Policy.read(policy) if policy else None
     from boxaudit_service import logs, server
     from boxaudit_service.access import Access
     from boxaudit_service.torchserve import TorchServeBackend
@@ -60,9 +58,7 @@ def serve(
             answering = modelling.bare_or_fitted(model, checkpoint, class_map)
         for warning in answering.model().warnings if model else ():
             Progress(True).say(f"Note: {warning}")
-        if house_rules:
-            house_rules.require_classes(known.name for known in answering.model().classes)
-            answering = WithPolicy(answering, house_rules)
+        answering = backends.with_policy(answering, policy)
         logs.log_as_json()
         # The first signal lets requests finish. A second does not wait for them.
         signals: list[None] = []

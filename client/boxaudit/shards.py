@@ -57,7 +57,7 @@ def merge(
         images=tuple(one for part in parts for one in part.images),
     )
     Path(out).mkdir(parents=True, exist_ok=True)
-    write_report(report := ranked(whole, read), read, Path(out))
+    write_report(report := ranked(whole, read), read, Path(out), files.group_by)
     files.note_in(Path(out), read)
     return report
 

@@ -1,7 +1,8 @@
 """Short summaries for a terminal or a log. No line starts with a user's text."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +28,14 @@ def show_report(report: Report, out: Path) -> None:
         lines.append("No label stands out as wrong.")
     lines.append(_tally(report.findings))
     lines += [f"Note: {caveat}" for caveat in caveats(report)]
-    _show([*lines, f"Report: {out / 'report.html'}", f"Next: boxaudit review {out}"])
+    show([*lines, f"Report: {out / 'report.html'}", f"Next: boxaudit review {out}"])
 
 
 def show_model(model: ModelInfo, out: Path) -> None:
     lines = [f"Fitted on {model.images:,} images.", "   AP50   labels  class"] if model.calibrated else []
     for c in (c for c in model.classes if c.ap50 is not None):
         lines.append(f"  {c.ap50:5.2f} {c.labels:8,}  {c.name}{'' if c.checked else ' (unchecked)'}")
-    _show([*lines, *(f"Note: {warning}" for warning in model.warnings), f"Model: {out}"])
+    show([*lines, *(f"Note: {warning}" for warning in model.warnings), f"Model: {out}"])
 
 
 def show_description(description: dict[str, Any]) -> None:
@@ -49,13 +50,84 @@ def show_description(description: dict[str, Any]) -> None:
         lines.append(f"  {found.severity} {found.code}: {where}: {found.message}")
     if len(findings) > TOP_FINDINGS:
         lines.append(f"  and {len(findings) - TOP_FINDINGS:,} more; --json lists them all.")
-    _show(lines)
+    show([*lines, *_about_duplicates(description), *_about_numbers(description)])
+
+
+def _about_duplicates(trust: dict[str, Any]) -> Iterator[str]:
+    if leaks := trust["leakage"]:
+        held_out = sum(len(names) for leak in leaks for split, names in leak["splits"].items() if split != "train")
+        yield f"Leakage: {len(leaks):,} groups span splits, with {held_out:,} held-out images. See `boxaudit split`."
+        for leak in leaks[:TOP_FINDINGS]:
+            counts = ", ".join(f"{len(names):,} {split}" for split, names in leak["splits"].items())
+            yield f"  group of {counts}: {leak['why']}: {' and '.join(leak['pair'])}"
+        yield from [f"  and {len(leaks) - TOP_FINDINGS:,} more; --out shows their pictures."] * (
+            len(leaks) > TOP_FINDINGS
+        )
+    if conflicts := trust["conflicting_duplicates"]:
+        yield f"Copies whose labels disagree: {len(conflicts):,} pairs, such as {' and '.join(conflicts[0]['pair'])}."
+
+
+def _about_numbers(trust: dict[str, Any]) -> Iterator[str]:
+    size = trust["sample_size"]
+    measured = [cell for cell in size["cells"] if cell["split"] != "train"] or size["cells"]
+    few = sorted((cell for cell in measured if cell["more_needed"]), key=lambda cell: cell["objects"])
+    yield (
+        f"Sample size: a recall of {size['recall']} to within {size['margin']} takes {size['objects_needed']:,} "
+        f"objects of a class; {len(few):,} of {len(measured):,} here have fewer."
+    )
+    for cell in few[:TOP_FINDINGS]:
+        low, high = cell["wilson"]
+        interval = f"{low:.2f} to {high:.2f} (normal form +/- {cell['normal_margin']:.3f})"
+        where = " in ".join(filter(None, (cell["class"], cell["split"])))
+        yield f"  {cell['objects']:4} objects: {interval}, {cell['more_needed']} more needed: {where}"
+    if noise := trust["class_noise"]:
+        true = noise["true_if_measured"]
+        yield (
+            f"With {noise['wrong_classes']:.1%} wrong classes, a true accuracy of {noise['accuracy']} measures "
+            f"{noise['measured_if_true']:.3f}; a measured {noise['accuracy']} "
+            + ("is out of reach." if true is None else f"is truly {true:.3f}.")
+        )
+    for by, own in groupby(trust["slices"] or [], lambda one: one["by"]):
+        yield f"Estimated error rate by {by}:"
+        for one in islice(own, TOP_FINDINGS):
+            yield f"  {one['rate']:6.1%} ({one['low']:.1%} to {one['high']:.1%}) of {one['labels']:.0f}: {one['value']}"
+    if pairs := trust["confusions"]:
+        yield "Most confused: " + ", ".join(f"{p['labelled']} for {p['seen']} {p['count']:,.0f}" for p in pairs[:5])
+
+
+def show_splits(result: dict[str, Any], out: str | None) -> None:
+    lines = [f"Dealt out {result['groups']:,} groups of images."]
+    for name, images in result["images"].items():
+        lines.append(
+            f"  {name}: {len(images):,} images; " + ", ".join(f"{n:,} {c}" for c, n in result["objects"][name].items())
+        )
+    lines += [f"Note: {note}" for note in result["notes"]]
+    show([*lines, f"Copy: {out}" if out else "Nothing was written; --out DIR writes the copy."])
+
+
+def show_agreement(result: dict[str, Any], out: str | None) -> None:
+    lines = [
+        "Compared {:,} images; {:,} are only in A and {:,} only in B.".format(
+            result["images"], *result["images_only_in"]
+        )
+    ]
+    lines.append(
+        "Boxes: {:,} paired, {:,} only in A, {:,} only in B.".format(result["paired_boxes"], *result["boxes_only_in"])
+    )
+    if iou := result["iou"]:
+        kappa = "undefined with one class" if result["kappa"] is None else f"{result['kappa']:.3f}"
+        lines.append(f"Class agreement: {result['class_agreement']:.1%}; kappa {kappa}.")
+        lines += ["  {count:,} times: {first} in A, {second} in B".format(**one) for one in result["confusions"][:5]]
+        lines.append("IoU: median {median:.2f}; eight pairs in ten lie between {p10:.2f} and {p90:.2f}.".format(**iou))
+        lines.append(f"The strictest IoU threshold that these labels support: {result['strictest_iou']:.2f}.")
+    following = f"Next: boxaudit review {out}" if out else "--out DIR writes them for `boxaudit review`."
+    show([*lines, f"Disagreements: {result['disagreements']:,}. {following}"])
 
 
 def show_evaluation(result: dict[str, Any]) -> None:
     for report, own in result.get("reviewed", {}).items():
         by_type = ", ".join(f"{count:,} {type}" for type, count in own["errors"].items())
-        _show([f"Precision of the reviewed top {own['k']:,} of {report}: {own['precision']:.1%} ({by_type})."])
+        show([f"Precision of the reviewed top {own['k']:,} of {report}: {own['precision']:.1%} ({by_type})."])
     if methods := result.get("methods"):
         width = max(map(len, ["Method", *methods]))
         lines = [f"| Errors      | {'Method':<{width}} |  AUROC | max F1 |     AP | P@{result['k']:<4} |"]
@@ -65,13 +137,13 @@ def show_evaluation(result: dict[str, Any]) -> None:
                 values = (by_type[type][key] for key in ("auroc", "max_f1", "ap", "precision_at_k"))
                 cells = " | ".join("     -" if value is None else f"{value:6.4f}" for value in values)
                 lines.append(f"| {type:<11} | {name:<{width}} | {cells} |")
-        _show(lines)
+        show(lines)
 
 
 def show_truth(truth: Truth, out: Path) -> None:
     counts = Counter(error.type for error in truth.errors)
     planted = ", ".join(f"{counts[type]:,} {type}" for type in ERROR_TYPES)
-    _show([f"Planted {planted}.", f"Labels: {out / 'noisy.json'}", f"Truth: {out / 'truth.json'}"])
+    show([f"Planted {planted}.", f"Labels: {out / 'noisy.json'}", f"Truth: {out / 'truth.json'}"])
 
 
 def show_changes(applied: "Applied", out: Path | None) -> None:
@@ -86,7 +158,7 @@ def show_changes(applied: "Applied", out: Path | None) -> None:
     if held:
         lines.append(f"Held back {len(held):,} fixes.")
     lines += [f"Note: {note}" for note in applied.notes]
-    _show([*lines, f"Fixed copy, with a list of the changes: {out}"] if out else lines)
+    show([*lines, f"Fixed copy, with a list of the changes: {out}"] if out else lines)
 
 
 def _tally(findings: Sequence[Finding]) -> str:
@@ -94,5 +166,5 @@ def _tally(findings: Sequence[Finding]) -> str:
     return "Rule findings: " + (", ".join(f"{count:,} {code}" for code, count in counts) or "none") + "."
 
 
-def _show(lines: Iterable[str]) -> None:
+def show(lines: Iterable[str]) -> None:
     print("\n".join(map(printable, lines)))

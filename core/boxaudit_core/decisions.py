@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
@@ -74,6 +75,10 @@ class DecisionSchema(schemas.RecordSchema):
     replaces = fields.String()
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
 def read_decisions(file: Path) -> list[Decision]:
     """Those that stand, oldest first."""
     schema, made = DecisionSchema(), []
@@ -135,6 +140,11 @@ def decided(proposals: Sequence[Proposal], decisions: Iterable[Decision]) -> dic
             for rank in islice((rank for rank in near if _fits(decision, proposals[rank])), 1):
                 found[rank] = decision
     return found
+
+
+def not_rejected(proposals: Sequence[Proposal], decisions: Iterable[Decision]) -> list[Proposal]:
+    rejected = {rank for rank, decision in decided(proposals, decisions).items() if decision.verdict == "reject"}
+    return [proposal for rank, proposal in enumerate(proposals) if rank not in rejected]
 
 
 def _fits(decision: Decision, proposal: Proposal) -> bool:

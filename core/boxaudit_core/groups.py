@@ -7,8 +7,9 @@ fine structure (also when mirrored or turned), or are numbered in sequence and l
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress
 from pathlib import Path, PurePosixPath
 
@@ -29,7 +30,13 @@ from boxaudit_core.rules import finding
 COPY = 0.95
 SAME_PICTURE = 0.65
 NEXT_FRAME = 0.4
-_BLOCK, _READERS = 256, 4
+_BLOCK, _READERS, _LINKS_KEPT = 256, 4, 8
+_KEY_MEANINGS = {
+    "file": "the same file",
+    "pattern": "of one group by name",
+    "export": "exported from one source",
+    "video": "frames of one video",
+}
 
 _ROBOFLOW = re.compile(r"(.+?)(?:_(?:jpe?g|png|bmp|webp|tiff?))*\.rf\.[0-9a-z]+", re.IGNORECASE)
 _VIDEO = re.compile(r"(.*?(?:[._-](?:mov|mp4|avi|mkv|webm)|frame))[._ -]*(?:frame[._ -]*)?\d+", re.IGNORECASE)
@@ -109,19 +116,34 @@ class Index:
 
     def groups(self) -> Array:
         """For each known image, the lowest index in its group."""
-        parent = list(range(len(self.prints)))
+        return joined(len(self.prints), self.pairs)
 
-        def root(index: int) -> int:
-            while parent[index] != index:
-                parent[index] = parent[parent[index]]
-                index = parent[index]
-            return index
-
+    @cached_property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Links between known images: enough to join every group, and few more, so that copies cannot fill memory."""
+        sets, found = _Sets(len(self.prints)), []
         for index, (_, linked) in enumerate(self._links(self.prints)):
-            for other in linked:
-                low, high = sorted((root(index), root(other)))
-                parent[high] = low
-        return np.array([root(index) for index in range(len(parent))], dtype=np.int64)
+            others = enumerate(sorted({*linked} - {index}))
+            found += [(index, other) for count, other in others if sets.join(index, other) or count < _LINKS_KEPT]
+        return found
+
+    def likeness(self, a: int, b: int) -> tuple[float, int]:
+        """How well two known images correlate, and in which of the first one's poses."""
+        by_pose = self._likeness.by_pose(Likeness.poses([self.prints[a].thumbnail])[:, 0], b)
+        return float(by_pose.max()), int(by_pose.argmax())
+
+    def why(self, a: int, b: int) -> str:
+        """What links two known images."""
+        theirs = set(self._keys(self.prints[b]))
+        shared, (alike, _) = (
+            [key.partition(":")[0] for key in self._keys(self.prints[a]) if key in theirs],
+            self.likeness(a, b),
+        )
+        if shared:
+            return _KEY_MEANINGS[shared[0]]
+        return (
+            "copies" if alike >= COPY else "much alike" if alike >= SAME_PICTURE else "numbered in sequence, and alike"
+        )
 
     def _links(self, queries: Sequence[Fingerprint]) -> Iterator[tuple[Array, list[int]]]:
         """For each, its poses and the known images that it is linked to."""
@@ -152,3 +174,28 @@ class Index:
 def _number(name: str) -> tuple[str, int] | None:
     numbered = _NUMBERED.fullmatch(original_name(name))
     return (numbered[1], int(numbered[2])) if numbered else None
+
+
+class _Sets:
+    def __init__(self, count: int) -> None:
+        self._parent = list(range(count))
+
+    def root(self, index: int) -> int:
+        while self._parent[index] != index:
+            self._parent[index] = self._parent[self._parent[index]]
+            index = self._parent[index]
+        return index
+
+    def join(self, a: int, b: int) -> bool:
+        """Whether they were apart."""
+        low, high = sorted((self.root(a), self.root(b)))
+        self._parent[high] = low
+        return low != high
+
+
+def joined(count: int, pairs: Iterable[tuple[int, int]]) -> Array:
+    """For each of that many things, the lowest that a chain of pairs leads to."""
+    sets = _Sets(count)
+    for pair in pairs:
+        sets.join(*pair)
+    return np.array([sets.root(index) for index in range(count)], dtype=np.int64)

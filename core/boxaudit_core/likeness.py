@@ -30,6 +30,19 @@ class Likeness:
         """The correlation of one query's (8, D) with each of those images."""
         return (poses @ self._known[list(known)].T).max(0)
 
+    def by_pose(self, poses: Array, known: int) -> Array:
+        return poses @ self._known[known]
+
+    @staticmethod
+    def posed(fractions: Array, pose: int) -> Array:
+        """Where boxes lie once their image is in that pose. They are xyxy, in fractions of its sides."""
+        x1, y1, x2, y2 = fractions.T
+        if pose >= 4:
+            x1, x2 = 1 - x2, 1 - x1
+        for _ in range(pose % 4):
+            x1, y1, x2, y2 = y1, 1 - x2, y2, 1 - x1
+        return np.column_stack([x1, y1, x2, y2])
+
     def alike(self, poses: Array, least: float) -> list[list[int]]:
         """For each query, the known images that correlate with it at least that much."""
         if len(self._known) <= ALL_PAIRS_UP_TO or poses.shape[1] == 1:

@@ -11,6 +11,8 @@ from boxaudit_core.errors import BoxauditError
 Box = tuple[float, float, float, float]
 Size = tuple[int, int]
 LabelId = int | str
+# Whatever else the files say of an image or a label, such as its annotator: pairs of a name and a value.
+Tags = tuple[tuple[str, str], ...]
 Severity = Literal["error", "warning", "info"]
 ErrorType = Literal["missing", "wrong_class", "misplaced", "spurious"]
 Method = Literal["calibrated", "uncalibrated", "loss", "score", "entropy", "pd"]
@@ -39,6 +41,7 @@ class Label:
     shaped: bool = False
     # A crowd's COCO segmentation, as JSON.
     mask: str | None = None
+    tags: Tags = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,7 @@ class Sample:
     place: str | None = None
     # The EXIF orientation by which its labels were turned when they were read.
     turned: int = 1
+    tags: Tags = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,13 +91,15 @@ class Dataset:
     root: Path = Path()
     # How many numbers follow the box on a YOLO line.
     keypoint_values: int = 0
+    # Images among the others of which no label file says anything.
+    unlabelled: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Loss:
-    """The paper's four terms and their sum. A term that a detector lacks is None."""
+    """The paper's four terms and their sum. A term that a detector lacks is None, and all are with no detector."""
 
-    total: float
+    total: float | None
     rpn_cls: float | None
     rpn_reg: float | None
     roi_cls: float | None
@@ -212,10 +218,13 @@ class ModelInfo:
 
     @property
     def needs_images(self) -> bool:
-        return self.detector != "predictions"
+        return self.detector not in ("predictions", "none")
 
     def method_for(self, asked: Method) -> Method:
         return "uncalibrated" if asked == "calibrated" and not self.calibrated else asked
+
+
+NO_MODEL = ModelInfo("none", (), 0, 0, 0, (), calibrated=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,7 +239,7 @@ class Summary:
 @dataclass(frozen=True, slots=True)
 class Report:
     dataset: str
-    method: Method
+    method: Method | Literal["agreement", "rules"]
     summary: Summary
     model: ModelInfo
     proposals: tuple[Proposal, ...]
@@ -239,6 +248,8 @@ class Report:
     thresholds: Thresholds = PAPER_THRESHOLDS
     # Which part of the dataset it covers, from 0, and of how many.
     shard: tuple[int, int] | None = None
+    # If it covers only the batch of a check: the verdict, in words.
+    batch: str | None = None
 
     def queue(self, type: ErrorType) -> tuple[Proposal, ...]:
         return tuple(proposal for proposal in self.proposals if proposal.type == type)

@@ -169,7 +169,7 @@ class FindingSchema(RecordSchema):
 
 class LossSchema(RecordSchema):
     record = records.Loss
-    total = _number()
+    total = _number(allow_none=True)
     rpn_cls = _number(allow_none=True)
     rpn_reg = _number(allow_none=True)
     roi_cls = _number(allow_none=True)
@@ -253,6 +253,7 @@ class ReportSchema(RecordSchema):
     method = _text()
     thresholds = fields.Nested(ThresholdsSchema)
     shard = fields.List(fields.Integer(), allow_none=True)
+    batch = fields.String(allow_none=True)
     summary = fields.Nested(SummarySchema, required=True)
     estimated_errors = fields.Dict(fields.String(), fields.Float(), dump_only=True, allow_none=True)
     model = fields.Nested(ModelInfoSchema, required=True)

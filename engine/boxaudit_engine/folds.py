@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from boxaudit_core.dealing import deal
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.geometry import Array
 from boxaudit_core.groups import Fingerprint, Index, fingerprint
@@ -58,15 +59,7 @@ def assign(
             "Nearly all images are copies of each other, or fall in one --group-by group, so no head could judge "
             "images that it has not seen. Use --model with a model fitted on other images of these classes."
         )
-    counts = np.zeros((len(prints), class_counts.shape[1] + 1))
-    np.add.at(counts, groups, np.column_stack([class_counts, np.ones(len(prints))]))
-    shares = counts / np.maximum(counts.sum(0), 1)
-    order = np.random.default_rng(seed).permutation(np.unique(groups))
-    filled, fold_of_group = np.zeros((FOLDS, shares.shape[1])), np.zeros(len(prints), dtype=np.int64)
-    for group in order[np.argsort(-shares[order].max(1), kind="stable")]:
-        fold_of_group[group] = fold = (filled @ shares[group]).argmin()
-        filled[fold] += shares[group]
-    return Folds(prints, fold_of_group[groups], pattern), warnings
+    return Folds(prints, deal(groups, class_counts, [1] * FOLDS, seed), pattern), warnings
 
 
 def _cut_largest(groups: Array, prints: Sequence[Fingerprint], pattern: str | None) -> Array:

@@ -5,14 +5,13 @@ import threading
 import uuid
 from collections import Counter
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, validate
 
 from boxaudit.review import sample as sampling
-from boxaudit_core import decisions, fixing, geometry, images, rules
+from boxaudit_core import decisions, fixing, geometry, images, rates, rules
 from boxaudit_core.decisions import Decision
 from boxaudit_core.records import ERROR_TYPES, Dataset, ErrorType, Label, Report, Sample, Suggestion
 
@@ -142,8 +141,7 @@ class Session:
         return self._record(undoing) | {"rank": rank}
 
     def _new(self, verdict: decisions.Verdict, origin: decisions.Origin, image: str) -> Decision:
-        at = datetime.now(UTC).isoformat(timespec="milliseconds")
-        return Decision(uuid.uuid4().hex[:16], self._reviewer, at, verdict, origin, image)
+        return Decision(uuid.uuid4().hex[:16], self._reviewer, decisions.now(), verdict, origin, image)
 
     def _checked_fix(self, fix: dict[str, Any] | None, image: int) -> Suggestion:
         if fix is None or fix["category"] not in self._classes:
@@ -173,7 +171,7 @@ class Session:
 
     def _tally(self) -> dict[str, Any]:
         verdicts = [decision.verdict for decision in sorted(self._decided.values(), key=lambda decision: decision.at)]
-        estimate = sampling.estimate(sampling.checked_so_far(self._order, self._decisions))
+        estimate = rates.estimate(sampling.checked_so_far(self._order, self._decisions))
         return {
             "all": Counter(verdicts),
             "recent": Counter(verdicts[-RECENT:]),

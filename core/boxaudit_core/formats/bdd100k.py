@@ -5,7 +5,7 @@ from typing import Any
 
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.formats.builder import Builder, plain_id
+from boxaudit_core.formats.builder import Builder, plain_id, tags_in
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
@@ -27,13 +27,14 @@ def read(source: Source, files: list[Path]) -> Dataset:
                 continue
             key = "objects" if "objects" in frame else "labels"
             labels = _labels(frame.get(key) or [], label_file, f"{place}.{key}", builder)
-            entries.append((str(name), file, f"{place}.{key}", labels))
+            tags = tags_in(whole.get("attributes")) + tags_in(frame, ("name", "url", "timestamp", "frameIndex"))
+            entries.append((str(name), file, f"{place}.{key}", labels, tags))
     finder = ImageFinder(images_below(source.image_root))
-    paths = finder.find_all([(name, file) for name, file, _, _ in entries])
-    for (name, file, place, labels), path in zip(entries, paths, strict=True):
+    paths = finder.find_all([(name, file) for name, file, *_ in entries])
+    for (name, file, place, labels, tags), path in zip(entries, paths, strict=True):
         label_file = source.relative(file)
-        builder.add(name, path, labels, file=label_file, place=place, split=split_in(label_file))
-    builder.counts["unlisted_images"] = len(set(finder.images) - set(paths))
+        builder.add(name, path, labels, file=label_file, place=place, split=split_in(label_file), tags=tags)
+    builder.unlisted(finder.images, paths)
     return builder.finish()
 
 
@@ -59,4 +60,5 @@ def _labels(records: list[Any], file: str, within: str, builder: Builder) -> lis
             unnamed = None if category else ("unknown_class", "The label has no category.")
             shaped = bool(record.get("poly2d") or record.get("rle"))
             labels.append(Label(id, category, (x1, y1, x2 + 1, y2 + 1), crowd, ignored, file, place, unnamed, shaped))
+            labels[-1].tags = tags_in(flags)
     return labels

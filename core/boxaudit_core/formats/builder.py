@@ -1,7 +1,7 @@
 """Collects what a reader finds into a Dataset, checking each image against what its labels declare."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import ImageError
 from boxaudit_core.formats.source import Source
-from boxaudit_core.records import Dataset, Finding, Label, LabelId, Sample, Size
+from boxaudit_core.records import Dataset, Finding, Label, LabelId, Sample, Size, Tags
 from boxaudit_core.rules import finding
 
 
@@ -27,12 +27,25 @@ def plain_id(id: Any, position: int) -> LabelId:
     return position if id is None else str(int(id) if isinstance(id, float) and id.is_integer() else id)
 
 
+def tags_in(record: Any, but: Container[str] = ()) -> Tags:
+    """A record's plain values, and those of the records in it such as `attributes`. A list of words is one value."""
+    found: dict[str, str] = {}
+    for name, value in record.items() if isinstance(record, dict) else ():
+        if name not in but:
+            for key, one in value.items() if isinstance(value, dict) else [(name, value)]:
+                text = ", ".join(one) if isinstance(one, list) and all(type(v) is str for v in one) else one
+                if isinstance(text, str | int) and 0 < len(str(text)) <= 200:
+                    found[key] = str(text)
+    return tuple(found.items())
+
+
 class Builder:
     def __init__(self, format: str, source: Source) -> None:
         self.format, self._root = format, source.root
         self.samples: list[Sample] = []
         self.findings: list[Finding] = []
         self.counts: Counter[str] = Counter()
+        self.unlabelled: list[Path] = []
 
     def note(self, code: str, message: str, image: str | None, file: str | None, place: str | None = None) -> None:
         self.findings.append(finding(code, message, image, file, place))
@@ -40,6 +53,10 @@ class Builder:
     def unreadable(self, message: str, image: str | None, file: str | None) -> None:
         self.note("unreadable_labels", message, image, file)
         self.counts["unreadable_label_files"] += 1
+
+    def unlisted(self, images: Iterable[Path], listed: Iterable[Path | None]) -> None:
+        self.unlabelled = sorted({*images}.difference(listed))
+        self.counts["unlisted_images"] = len(self.unlabelled)
 
     def add(
         self,
@@ -53,6 +70,7 @@ class Builder:
         declared_wh: Size | None = None,
         fractions: bool = False,
         ids: Sequence[str] = (),
+        tags: Tags = (),
     ) -> None:
         """Add one image. With `fractions`, the boxes are shares of its width and height."""
         header, turned = self._header(name, path, file), 1
@@ -67,7 +85,7 @@ class Builder:
         elif header and declared_wh and declared_wh != size_wh:
             message = "Declared as {} x {}, but the image is {} x {}.".format(*declared_wh, *header.size_wh)
             self.note("size_mismatch", message, name, file)
-        where = tuple(ids), file, place, turned
+        where = tuple(ids), file, place, turned, tags
         self.samples.append(Sample(name, path if header else None, size_wh, tuple(labels), split, *where))
 
     def finish(self, declared_classes: Iterable[tuple[str, str]] = ()) -> Dataset:
@@ -77,7 +95,7 @@ class Builder:
         classes = tuple(name for name in dict.fromkeys([*(name for _, name in declared), *sorted(used)]) if name)
         class_ids = dict(declared) if declared and len(dict(declared)) == len(declared) else None
         found = self._named_apart(), tuple(self.findings), dict(+self.counts)
-        return Dataset(self.format, classes, *found, class_ids, self._root)
+        return Dataset(self.format, classes, *found, class_ids, self._root, unlabelled=tuple(self.unlabelled))
 
     def _named_apart(self) -> tuple[Sample, ...]:
         """Proposals and fixes find their image by its name, so no two may share one."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.formats.builder import Builder, declared_size, plain_id
+from boxaudit_core.formats.builder import Builder, declared_size, plain_id, tags_in
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
 from boxaudit_core.geometry import NO_BOX, from_xywh, hull
 from boxaudit_core.masks import mask_text
@@ -16,6 +16,8 @@ from boxaudit_core.rules import label_finding
 
 _SECTIONS = ("images", "annotations", "categories")
 _SET = (1, "1", "true")
+_IMAGE_FIELDS = {"id", "file_name", "width", "height", "license", "coco_url", "flickr_url"}
+_LABEL_FIELDS = {"id", "image_id", "category_id", "bbox", "area", "iscrowd", "ignore", "segmentation"}
 Record = dict[str, Any]
 T = TypeVar("T")
 
@@ -54,8 +56,11 @@ def read(source: Source, files: list[Path]) -> Dataset:
             raise DatasetError(f"{other} and {label_file} both label {name}. Name one of the files.")
         size_wh = declared_size(record.get("width"), record.get("height"))
         name = f"{label_file}:{name}" if uses[name] > 1 else name
-        builder.add(name, path, labels, file=label_file, place=place, split=split, declared_wh=size_wh, ids=ids)
-    builder.counts["unlisted_images"] = len(finder.images) - len(labelled_in)
+        tags = () if _IMAGE_FIELDS.issuperset(record) else tags_in(record, _IMAGE_FIELDS)
+        builder.add(
+            name, path, labels, file=label_file, place=place, split=split, declared_wh=size_wh, ids=ids, tags=tags
+        )
+    builder.unlisted(finder.images, labelled_in)
     return builder.finish(classes)
 
 
@@ -135,6 +140,8 @@ def _read_labels(
         label = Label(id, category, xyxy or NO_BOX, get("iscrowd") in _SET, get("ignore") in _SET, file, place, fault)
         if outline := get("segmentation"):
             label.shaped, label.mask = not is_rectangle(outline), mask_text(outline) if label.crowd else None
+        if not _LABEL_FIELDS.issuperset(record):
+            label.tags = tags_in(record, _LABEL_FIELDS)
         image.labels.append(label)
         if (first := first_use.setdefault(same_id, place)) is not place:
             builder.findings.append(label_finding("duplicate_id", f"{first} has the same id.", image.name, label))

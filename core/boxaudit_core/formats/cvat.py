@@ -8,13 +8,13 @@ from xml.etree.ElementTree import Element
 
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.formats.builder import Builder, declared_size
+from boxaudit_core.formats.builder import Builder, declared_size, tags_in
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, split_in
-from boxaudit_core.records import Dataset, Label, Size
+from boxaudit_core.records import Dataset, Label, Size, Tags
 
 CORNERS = ("xtl", "ytl", "xbr", "ybr")
-# The image's name, its place, its split, its declared size and its labels.
-_Entry = tuple[str, str, str | None, Size | None, list[Label]]
+# The image's name, its place, its split, its declared size, its labels and its tags.
+_Entry = tuple[str, str, str | None, Size | None, list[Label], Tags]
 
 
 def read(source: Source, files: list[Path]) -> Dataset:
@@ -32,14 +32,14 @@ def read(source: Source, files: list[Path]) -> Dataset:
             _images(root, label_file, builder) if root.find("image") is not None else _frames(root, label_file, builder)
         )
         entries += [(file, entry) for entry in own]
-    paths = finder.find_all([(f"{subset or ''}/{name}", file) for file, (name, _, subset, _, _) in entries])
-    for (file, (name, place, subset, size_wh, labels)), path in zip(entries, paths, strict=True):
+    paths = finder.find_all([(f"{subset or ''}/{name}", file) for file, (name, _, subset, *_) in entries])
+    for (file, (name, place, subset, size_wh, labels, tags)), path in zip(entries, paths, strict=True):
         # A video's frames are exported only if asked for, and those with no box are only known from its length.
         if path or labels or place.startswith("image"):
             label_file = source.relative(file)
             split = split_in(subset or "") or split_in(label_file) or split_in(name.rpartition("/")[0])
-            builder.add(name, path, labels, file=label_file, place=place, split=split, declared_wh=size_wh)
-    builder.counts["unlisted_images"] = len(set(finder.images) - set(paths))
+            builder.add(name, path, labels, file=label_file, place=place, split=split, declared_wh=size_wh, tags=tags)
+    builder.unlisted(finder.images, paths)
     return builder.finish((str(number), name) for number, name in enumerate(dict.fromkeys(classes)))
 
 
@@ -50,7 +50,9 @@ def _images(root: Element, file: str, builder: Builder) -> list[_Entry]:
         builder.counts["other_shapes"] += len(image) - len(boxes)
         labels = [_label(b, b.get("label", ""), i, file, f"image {index}, box {i + 1}") for i, b in enumerate(boxes)]
         size_wh = declared_size(image.get("width"), image.get("height"))
-        entries.append((image.get("name", ""), f"image {index}", image.get("subset"), size_wh, labels))
+        marks = {"task_id": image.get("task_id"), "tag": [tag.get("label") for tag in image.findall("tag")]}
+        tags = tags_in(marks | {one.get("name"): one.text for one in image.iterfind("tag/attribute")})
+        entries.append((image.get("name", ""), f"image {index}", image.get("subset"), size_wh, labels, tags))
     return entries
 
 
@@ -69,7 +71,7 @@ def _frames(root: Element, file: str, builder: Builder) -> list[_Entry]:
                 frames[int(frame)].append(_label(box, track.get("label", ""), len(frames[int(frame)]), file, place))
     size_wh = declared_size(*(root.findtext(f".//original_size/{side}") for side in ("width", "height")))
     numbers = sorted({*frames, *frame_numbers(root)})
-    return [(f"frame_{number:06}", f"frame {number}", None, size_wh, frames[number]) for number in numbers]
+    return [(f"frame_{number:06}", f"frame {number}", None, size_wh, frames[number], ()) for number in numbers]
 
 
 def frame_numbers(root: Element) -> range:
@@ -91,4 +93,6 @@ def _label(box: Element, category: str, position: int, file: str, place: str) ->
         fault = "malformed_box", f"Wanted numbers for {', '.join(CORNERS)}, got {box.attrib!r:.80}."
         return Label(position, "", geometry.NO_BOX, file=file, place=place, fault=fault)
     unnamed = None if category else ("unknown_class", "The box has no label.")
-    return Label(position, category, xyxy, file=file, place=place, fault=unnamed, shaped=bool(degrees))
+    marks = {"source": box.get("source"), "occluded": box.get("occluded")}
+    tags = tags_in(marks | {one.get("name"): one.text for one in box.findall("attribute")})
+    return Label(position, category, xyxy, file=file, place=place, fault=unnamed, shaped=bool(degrees), tags=tags)

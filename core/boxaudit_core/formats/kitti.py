@@ -32,7 +32,7 @@ def read(source: Source, files: list[Path]) -> Dataset:
             continue
         labels = [_label(line, position, label_file, f"line {number}") for position, (number, line) in enumerate(lines)]
         builder.add(name, path, labels, file=label_file, split=split_in(label_file.rpartition("/")[0]))
-    builder.counts["unlisted_images"] = len(set(images) - set(paths))
+    builder.unlisted(images, paths)
     return builder.finish()
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.formats.builder import Builder, declared_size
+from boxaudit_core.formats.builder import Builder, declared_size, tags_in
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
+_OWN_FIELDS = ("version", "shapes", "imagePath", "imageData", "imageWidth", "imageHeight")
 _NO_AREA = ("point", "points", "line", "linestrip")
 
 
@@ -43,8 +44,9 @@ def read(source: Source, files: list[Path]) -> Dataset:
             file=label_file,
             split=split_in(label_file.rpartition("/")[0]),
             declared_wh=declared_size(document.get("imageWidth"), document.get("imageHeight")),
+            tags=tags_in(document, _OWN_FIELDS),
         )
-    builder.counts["unlisted_images"] = len(set(finder.images) - taken)
+    builder.unlisted(finder.images, taken)
     return builder.finish()
 
 
@@ -59,4 +61,5 @@ def _label(shape: Any, position: int, file: str, place: str) -> Label:
         fault = "malformed_box", f"Wanted a label and points, got {shape!r:.60}."
         return Label(position, "", geometry.NO_BOX, file=file, place=place, fault=fault)
     unnamed = None if category else ("unknown_class", "The shape has no label.")
-    return Label(position, category, xyxy, file=file, place=place, fault=unnamed, shaped=kind != "rectangle")
+    tags = tags_in(shape.get("flags"))
+    return Label(position, category, xyxy, file=file, place=place, fault=unnamed, shaped=kind != "rectangle", tags=tags)

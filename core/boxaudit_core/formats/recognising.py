@@ -27,7 +27,7 @@ def label_files(source: Source) -> dict[str, list[Path]]:
     kinds = {}
     for file in candidates:
         if file.suffix.lower() == ".json" or (file.parent, file.suffix) not in beside:
-            kinds[file] = kind = _kind(file)
+            kinds[file] = kind = format_of(file)
             if kind in _PER_IMAGE or kind == "yolo":
                 beside[file.parent, file.suffix] = kind
     for file in candidates:
@@ -40,7 +40,7 @@ def label_files(source: Source) -> dict[str, list[Path]]:
     return dict(found)
 
 
-def _kind(file: Path) -> str | None:
+def format_of(file: Path) -> str | None:
     data = file.read_bytes()
     if file.suffix.lower() == ".json":
         return next((kind for kind, keys in _JSON_KEYS if all(key in data for key in keys)), None)

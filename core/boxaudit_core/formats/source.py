@@ -93,7 +93,7 @@ class ImageFinder:
                 len(hints.intersection(map(_folded, image.parent.parts))),
                 image.name == base,
                 # Segmentation masks share their photograph's stem.
-                not re.search("mask|segment", image.parent.name, re.IGNORECASE),
+                not is_mask(image),
                 image.parent == label_file.parent.joinpath(*folders),
             )
             for image in candidates
@@ -119,6 +119,15 @@ def files_below(folder: Path) -> list[Path]:
 
 def images_below(folder: Path) -> list[Path]:
     return [file for file in files_below(folder) if file.suffix.lower() in SUFFIXES]
+
+
+def normal(path: Path) -> Path:
+    """With no "..", and its links as they are."""
+    return Path(os.path.normpath(path))
+
+
+def is_mask(image: Path) -> bool:
+    return bool(re.search("mask|segment", image.parent.name, re.IGNORECASE))
 
 
 def split_in(path: str) -> str | None:

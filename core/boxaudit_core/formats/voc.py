@@ -4,9 +4,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from boxaudit_core import geometry
-from boxaudit_core.formats.builder import Builder, declared_size
+from boxaudit_core.formats.builder import Builder, declared_size, tags_in
 from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_text, split_in
-from boxaudit_core.records import Dataset, Label
+from boxaudit_core.records import Dataset, Label, Tags
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -34,8 +34,9 @@ def read(source: Source, files: list[Path]) -> Dataset:
             file=label_file,
             split=splits.get(file.stem) or split_in(label_file.rpartition("/")[0]),
             declared_wh=declared_size(root.findtext("size/width"), root.findtext("size/height")),
+            tags=_tags(root, "filename", "path", "size", "object", "segmented"),
         )
-    builder.counts["unlisted_images"] = len(set(finder.images) - taken)
+    builder.unlisted(finder.images, taken)
     return builder.finish()
 
 
@@ -60,4 +61,10 @@ def _label(element: ElementTree.Element, position: int, file: str) -> Label:
             fault = "unknown_class", "The object has no name."
     difficult = element.findtext("difficult", "").strip().lower() in ("1", "true")
     shaped = element.find("polygon") is not None
-    return Label(position, category, xyxy, False, difficult, file, f"object {position + 1}", fault, shaped)
+    tags = _tags(element, "name", "bndbox", "polygon", "part", "difficult")
+    return Label(position, category, xyxy, False, difficult, file, f"object {position + 1}", fault, shaped, tags=tags)
+
+
+def _tags(element: ElementTree.Element, *but: str) -> Tags:
+    texts = {child.tag: " ".join(" ".join(child.itertext()).split()) for child in element if child.tag != "attributes"}
+    return tags_in(texts | {a.findtext("name"): a.findtext("value") for a in element.iterfind("attributes/*")}, but)

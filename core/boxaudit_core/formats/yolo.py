@@ -62,6 +62,8 @@ def read(source: Source, files: list[Path]) -> Dataset:
         except DatasetError as error:
             builder.unreadable(str(error), name, label_file)
             continue
+        if image and not file:
+            builder.unlabelled.append(image)
         if not records:
             builder.counts["empty_label_files" if file else "images_without_label_file"] += 1
         labels = [

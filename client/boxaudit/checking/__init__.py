@@ -1,0 +1,1 @@
+"""`check`: a gate for a batch of labels."""
