@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -32,6 +33,17 @@ sys.exit(main())
 def without(*modules):
     """The command line, as if those were not installed."""
     return [sys.executable, "-c", _WITHOUT.format(modules)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.03)
+
+
+def chromium():
+    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))))
 
 
 @pytest.fixture(scope="session", autouse=True)

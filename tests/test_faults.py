@@ -15,13 +15,7 @@ import pytest
 
 import boxaudit
 from boxaudit.cli import main
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+from conftest import wait_until
 
 
 def answers_in(out):

@@ -54,9 +54,8 @@ def reviewing(audit):
 
 @pytest.fixture(scope="module")
 def browser():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=found, args=["--disable-quic", "--disable-gpu"])
+        yield playwright.chromium.launch(executable_path=chromium(), args=["--disable-quic", "--disable-gpu"])
 
 
 @pytest.fixture
