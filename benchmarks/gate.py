@@ -32,7 +32,9 @@ def main() -> None:
     options = parser.parse_args()
     work, coco, rng = options.work, json.loads(options.labels.read_bytes()), np.random.default_rng(0)
     held_out = set(boxaudit.split(options.labels, options.images, sizes=(1 - HELD_OUT, HELD_OUT))["images"]["val"])
-    fitted_on, pool = (_only(coco, [i for i in coco["images"] if (i["file_name"] in held_out) == own]) for own in (False, True))
+    fitted_on, pool = (
+        _only(coco, [i for i in coco["images"] if (i["file_name"] in held_out) == own]) for own in (False, True)
+    )
     (repository := work / "repository").mkdir(parents=True, exist_ok=True)
     (work / "pool.json").write_text(json.dumps(pool))
 
@@ -57,7 +59,9 @@ def main() -> None:
             results = []
             for number in range(options.batches):
                 if number < PLANTINGS:
-                    boxaudit.corrupt(work / "pool.json", options.images, out=work / str(number), gamma=rate, seed=number)
+                    boxaudit.corrupt(
+                        work / "pool.json", options.images, out=work / str(number), gamma=rate, seed=number
+                    )
                 noisy = json.loads((work / f"{number % PLANTINGS}/noisy.json").read_bytes())
                 batch = _only(noisy, rng.choice(noisy["images"], BATCH, replace=False).tolist())
                 new = [one | {"id": f"new-{one['id']}"} for one in batch["annotations"]]

@@ -197,8 +197,8 @@ def reading(options: argparse.Namespace) -> Iterator[Row]:
 
 def growth(options: argparse.Namespace) -> Iterator[Row]:
     """Everything else that a user waits for, on 5,000 and on 50,000 images."""
-    from boxaudit.reading import DatasetFiles
-    from boxaudit.report import write_report
+    from boxaudit.datasets.reading import DatasetFiles
+    from boxaudit.reports.report import write_report
 
     small, taken = options.work / "5000", {}
     report, truth = boxaudit.read_report(small / "out"), json.loads((small / "truth.json").read_bytes())

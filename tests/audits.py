@@ -1,7 +1,7 @@
 """Audit folders with given proposals, for the tests of what comes after an audit."""
 
-from boxaudit.reading import DatasetFiles
-from boxaudit.report import write_report
+from boxaudit.datasets.reading import DatasetFiles
+from boxaudit.reports.report import write_report
 from boxaudit_core.records import Loss, ModelInfo, Proposal, Report, Suggestion, Summary
 
 

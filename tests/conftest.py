@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import boxaudit
-from boxaudit import demo
+from boxaudit.experiments import demo
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import Query
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 import boxaudit
 from audits import audit_with, proposal
-from boxaudit.applying import CHANGES
 from boxaudit.cli import main
+from boxaudit.datasets.applying import CHANGES
 from boxaudit_core import rules
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.patching.json_text import JsonText

@@ -10,8 +10,9 @@ import pytest
 from PIL import Image
 
 import boxaudit
-from boxaudit import demo, extras
+from boxaudit import extras
 from boxaudit.cli import main
+from boxaudit.experiments import demo
 from boxaudit_core import geometry
 from boxaudit_core.records import Label, Query
 from boxaudit_engine import fitting

@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 import boxaudit
-from boxaudit import demo
 from boxaudit.cli import main
+from boxaudit.experiments import demo
 from boxaudit.integrations.adviser import rejection
 from boxaudit_core import rates
 from boxaudit_core.decisions import record_decision
@@ -174,7 +174,9 @@ def test_settings_come_from_pyproject_and_it_needs_no_torch(yolo, repository):
 
 def test_it_works_as_a_hook_from_the_first_commit_on(repository):
     demo.make_dataset(repository / "data", 2, seed=5, error_rate=0)
-    (hook := repository / ".git/hooks/pre-commit").write_text(f"#!/bin/sh\n{sys.executable} -m boxaudit check data --since HEAD")
+    (hook := repository / ".git/hooks/pre-commit").write_text(
+        f"#!/bin/sh\n{sys.executable} -m boxaudit check data --since HEAD"
+    )
     hook.chmod(0o755)
     commit()
     edit(repository / "data/labels.json", lambda document: document["annotations"][0].update(bbox=[1, 1, 0, 0]))
@@ -187,13 +189,17 @@ def test_text_stays_text_in_every_output(coco, repository, monkeypatch, capsys):
     def change(document):
         (coco.parent / document["images"][0]["file_name"]).unlink()
         document["images"][0]["file_name"] = HOSTILE
-        document["annotations"] += [document["annotations"][0] | {"id": n, "bbox": [1, 1, 0, 0]} for n in range(99, 130)]
+        document["annotations"] += [
+            document["annotations"][0] | {"id": n, "bbox": [1, 1, 0, 0]} for n in range(99, 130)
+        ]
 
     edit(coco, change)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary := repository / "summary.md"))
     assert main(["check", "data", "--github", "--junit", "junit.xml", "--out", "report"]) == 1
     commands = [line for line in capsys.readouterr().out.splitlines() if line.lstrip().startswith("::")]
-    assert len(commands) == 10 and all(re.match(r"::error (file=data/labels.json,)?title=[\w ]+::", c) for c in commands)
+    assert len(commands) == 10 and all(
+        re.match(r"::error (file=data/labels.json,)?title=[\w ]+::", c) for c in commands
+    )
     assert "%250A" in commands[1] and not re.search(r"<b>|\[link|@all|://", summary.read_text())
     names = [case.get("name") for case in ElementTree.parse("junit.xml").iter("testcase")]
     assert len(names) == len(set(names)) == 33

@@ -14,8 +14,8 @@ from cvat_sdk.api_client import ApiClient, Configuration, models
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from boxaudit import demo
 from boxaudit.cli import main
+from boxaudit.experiments import demo
 from boxaudit_core.decisions import read_decisions
 
 SDK, FIRST_FRAME = ApiClient(), 10
@@ -35,20 +35,32 @@ ROUTES = {
 def as_the_sdk_has_it(model, plain):
     """Raises on a field that the model does not know, or that has another type or value."""
     assert plain.keys() <= model.openapi_types.keys()
-    return model._from_openapi_data(**json.loads(json.dumps(plain)), _configuration=Configuration(), _spec_property_naming=True)
+    return model._from_openapi_data(
+        **json.loads(json.dumps(plain)), _configuration=Configuration(), _spec_property_naming=True
+    )
 
 
 class Server:
     """One job of four frames, the last of them deleted. The first has a wrong class, and the second lacks a label."""
 
     def __init__(self, queries):
-        self.images, self.issues, self.comments, classes = [query.image for query in queries[:4]], [], [], [*demo.SHAPES]
+        self.images, self.issues, self.comments, classes = (
+            [query.image for query in queries[:4]],
+            [],
+            [],
+            [*demo.SHAPES],
+        )
         self.job = {"id": 7, "task_id": 3, "project_id": 2, "start_frame": FIRST_FRAME, "stop_frame": FIRST_FRAME + 3}
         self.job |= {"stage": "annotation", "state": "in progress", "mode": "annotation", "dimension": "2d"}
         self.job |= {"issues": {}, "labels": {}}
         self.labels = [{"id": 20 + number, "name": name} for number, name in enumerate(classes)]
         self.shapes = [
-            {"type": "rectangle", "frame": FIRST_FRAME + n, "label_id": 20 + classes.index(one.category), "points": one.xyxy}
+            {
+                "type": "rectangle",
+                "frame": FIRST_FRAME + n,
+                "label_id": 20 + classes.index(one.category),
+                "points": one.xyxy,
+            }
             for n, query in enumerate(queries[:3])
             for one in query.labels
         ]
@@ -59,7 +71,10 @@ class Server:
         tracked, (x1, y1, x2, y2) = self.shapes.pop(), self.shapes[-1]["points"]
         self.shapes[-1] |= {"type": "polygon", "points": [x1, y1, x2, y1, x2, y2]}
         keys = [(FIRST_FRAME + 2, 0, False), (FIRST_FRAME + 3, 30, True)]
-        shapes = [{"type": "rectangle", "frame": f, "points": [v + d for v in tracked["points"]], "outside": o} for f, d, o in keys]
+        shapes = [
+            {"type": "rectangle", "frame": f, "points": [v + d for v in tracked["points"]], "outside": o}
+            for f, d, o in keys
+        ]
         self.tracks = [{"frame": FIRST_FRAME + 2, "label_id": tracked["label_id"], "shapes": shapes}]
 
     @Request.application
@@ -69,7 +84,8 @@ class Server:
         ((name, route),) = (
             (name, route)
             for name, route in ROUTES.items()
-            if (route.settings["endpoint_path"].format(id=7), route.settings["http_method"]) == (request.path, request.method)
+            if (route.settings["endpoint_path"].format(id=7), route.settings["http_method"])
+            == (request.path, request.method)
         )
         assert request.args.keys() <= {*route.params_map["all"]}
         if name == "frame":
@@ -86,7 +102,11 @@ class Server:
             return self.issues[-1]
         if name == "meta":
             frames = [{"name": f"{n}.jpg", "related_files": 0} for n in range(4)]
-            return {"chunks_updated_date": "2026-01-01T00:00:00Z", "frames": frames, "deleted_frames": [FIRST_FRAME + 3]}
+            return {
+                "chunks_updated_date": "2026-01-01T00:00:00Z",
+                "frames": frames,
+                "deleted_frames": [FIRST_FRAME + 3],
+            }
         if name in ("job", "annotations"):
             return self.job if name == "job" else {"shapes": self.shapes, "tracks": self.tracks}
         every, page = [self.job] if name == "jobs" else getattr(self, name), int(request.args["page"])
@@ -110,13 +130,18 @@ def test_each_proposal_is_an_issue_once_and_a_dismissal_becomes_a_decision(cvat,
     assert [(issue["job"], issue["frame"]) for issue in cvat.issues] == [(7, FIRST_FRAME), (7, FIRST_FRAME + 1)]
     assert cvat.issues[0]["position"] == pytest.approx(cvat.wrong["points"], abs=0.01)
     assert cvat.issues[1]["position"] == pytest.approx(cvat.dropped["points"], abs=5)
-    assert [comment["message"].partition(":")[0] for comment in cvat.comments] == ["boxaudit wrong class", "boxaudit missing"]
+    assert [comment["message"].partition(":")[0] for comment in cvat.comments] == [
+        "boxaudit wrong class",
+        "boxaudit missing",
+    ]
 
     cvat.shapes.append(cvat.dropped)
     for issue in cvat.issues:
         issue["resolved"] = True
     assert main(command) == main(command) == main(command[:-2]) == 0 and len(cvat.issues) == 2
-    assert [(d.verdict, d.type, d.image) for d in read_decisions(tmp_path / "decisions.jsonl")] == [("reject", "wrong_class", "0.jpg")]
+    assert [(d.verdict, d.type, d.image) for d in read_decisions(tmp_path / "decisions.jsonl")] == [
+        ("reject", "wrong_class", "0.jpg")
+    ]
 
 
 def test_a_wrong_token_is_named_and_not_shown(cvat, embedded, monkeypatch, capsys):

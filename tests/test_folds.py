@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from boxaudit import demo
+from boxaudit.experiments import demo
 from boxaudit_core import groups, likeness
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats import read_dataset

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 import boxaudit
-from boxaudit import demo
 from boxaudit.cli import main
+from boxaudit.experiments import demo
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import METHODS, Query
 from boxaudit_core.schemas import QuerySchema

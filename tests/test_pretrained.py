@@ -16,7 +16,7 @@ from transformers import (
 )
 
 import boxaudit
-from boxaudit import demo
+from boxaudit.experiments import demo
 from boxaudit_engine.detectors.pretrained import PretrainedDetector
 from boxaudit_engine.evidence import Subject
 

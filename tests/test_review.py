@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ import boxaudit
 from audits import audit_with, proposal
 from boxaudit_core import decisions, rates
 from boxaudit_core.formats import read_dataset
+from conftest import chromium
 from test_formats import coco, write
 
 CLASS, FILE = "<script>window.ran=1</script>", "<script>window.ran=1<img src=x onerror=ran=1>.jpg"

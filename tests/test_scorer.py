@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import boxaudit
-from boxaudit import demo
-from boxaudit.report import worth_a_look
+from boxaudit.experiments import demo
+from boxaudit.reports.report import worth_a_look
 from boxaudit_core import geometry, groups
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import ERROR_TYPES, Label

@@ -12,8 +12,8 @@ from PIL import Image
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 import boxaudit
-from boxaudit import demo
 from boxaudit.cli import main
+from boxaudit.experiments import demo
 from boxaudit.review.session import Session
 from boxaudit_core import rates
 from boxaudit_core.dealing import deal
@@ -62,7 +62,9 @@ def leaky(tmp_path):
         change(Image.open(data / f"train/images/shapes-{id:03}.jpg")).save(data / "val" / name)
         val["images"].append({"id": name, "file_name": name})
         own = [one for one in train["annotations"] if one["image_id"] == id]
-        val["annotations"] += [a | {"id": f"c{a['id']}", "image_id": name, "bbox": b} for a in own for b in boxes(a, own)]
+        val["annotations"] += [
+            a | {"id": f"c{a['id']}", "image_id": name, "bbox": b} for a in own for b in boxes(a, own)
+        ]
 
     copy(0, "images/<b>small.jpg", lambda image: image.reduce(2), lambda a, _: [[v / 2 for v in a["bbox"]]])
     copy(1, "images/fewer.png", lambda image: image, lambda a, own: [a["bbox"]] * (a is not own[0]))
@@ -160,7 +162,10 @@ def labelling(folder, name, boxes):
 
 
 def test_two_careful_boxes_support_no_threshold_above_their_overlap(tmp_path):
-    a, b = (labelling(tmp_path, n, [("cone", box)]) for n, box in (("a.json", [10, 10, 40, 40]), ("b.json", [12, 11, 41, 41])))
+    a, b = (
+        labelling(tmp_path, n, [("cone", box)])
+        for n, box in (("a.json", [10, 10, 40, 40]), ("b.json", [12, 11, 41, 41]))
+    )
     found = boxaudit.agree(a, b)
     assert (round(found["iou"]["median"], 2), found["strictest_iou"], found["disagreements"]) == (0.82, 0.8, 0)
 
@@ -169,8 +174,14 @@ def test_accepting_every_disagreement_in_review_gives_the_second_labelling(tmp_p
     def at(x, w=20):
         return [x, 10, w, 20]
 
-    a = labelling(tmp_path, "a.json", [("cone", at(0)), ("post", at(40)), ("cone", at(80)), ("cone", at(120)), ("post", at(160))])
-    b = labelling(tmp_path, "b.json", [("cone", at(0)), ("post", at(40)), ("post", at(80)), ("cone", at(120, 35)), ("post", at(220))])
+    a = labelling(
+        tmp_path, "a.json", [("cone", at(0)), ("post", at(40)), ("cone", at(80)), ("cone", at(120)), ("post", at(160))]
+    )
+    b = labelling(
+        tmp_path,
+        "b.json",
+        [("cone", at(0)), ("post", at(40)), ("post", at(80)), ("cone", at(120, 35)), ("post", at(220))],
+    )
     found = boxaudit.agree(a, b, out=tmp_path / "out")
     assert (found["class_agreement"], found["kappa"], found["boxes_only_in"]) == (0.75, 0.5, [1, 1])
     session = Session(boxaudit.read_report(tmp_path / "out"), read_dataset(a), tmp_path / "out/decisions.jsonl", "me")

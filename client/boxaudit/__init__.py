@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from boxaudit_core.errors import BoxauditError, DatasetError, ImageError, ModelError, ServiceError
 
 if TYPE_CHECKING:
-    from boxaudit.agreeing import agree
-    from boxaudit.applying import apply
-    from boxaudit.auditing import audit
+    from boxaudit.auditing.auditing import audit
+    from boxaudit.auditing.modelling import fit
+    from boxaudit.auditing.shards import merge
     from boxaudit.checking.gate import check
     from boxaudit.client import Client
-    from boxaudit.corrupting import corrupt
-    from boxaudit.describing import describe
-    from boxaudit.evaluating import evaluate
-    from boxaudit.glyph_images import emnist_det
+    from boxaudit.datasets.agreeing import agree
+    from boxaudit.datasets.applying import apply
+    from boxaudit.datasets.describing import describe
+    from boxaudit.datasets.splitting import split
+    from boxaudit.experiments.corrupting import corrupt
+    from boxaudit.experiments.evaluating import evaluate
+    from boxaudit.experiments.glyph_images import emnist_det
     from boxaudit.integrations.fiftyone import audit_fiftyone
-    from boxaudit.modelling import fit
-    from boxaudit.report import read_report
-    from boxaudit.shards import merge
-    from boxaudit.splitting import split
+    from boxaudit.reports.report import read_report
     from boxaudit_core.rates import (
         corrected_accuracy,
         measured_accuracy,
@@ -58,19 +58,19 @@ __all__ = [
 # Loaded on first use, which keeps `boxaudit --help` instant.
 _HOMES = {
     "Client": "boxaudit.client",
-    "apply": "boxaudit.applying",
-    "audit": "boxaudit.auditing",
-    "corrupt": "boxaudit.corrupting",
-    "describe": "boxaudit.describing",
-    "emnist_det": "boxaudit.glyph_images",
-    "evaluate": "boxaudit.evaluating",
-    "fit": "boxaudit.modelling",
-    "read_report": "boxaudit.report",
-    "agree": "boxaudit.agreeing",
+    "apply": "boxaudit.datasets.applying",
+    "audit": "boxaudit.auditing.auditing",
+    "corrupt": "boxaudit.experiments.corrupting",
+    "describe": "boxaudit.datasets.describing",
+    "emnist_det": "boxaudit.experiments.glyph_images",
+    "evaluate": "boxaudit.experiments.evaluating",
+    "fit": "boxaudit.auditing.modelling",
+    "read_report": "boxaudit.reports.report",
+    "agree": "boxaudit.datasets.agreeing",
     "audit_fiftyone": "boxaudit.integrations.fiftyone",
     "check": "boxaudit.checking.gate",
-    "merge": "boxaudit.shards",
-    "split": "boxaudit.splitting",
+    "merge": "boxaudit.auditing.shards",
+    "split": "boxaudit.datasets.splitting",
     "corrected_accuracy": "boxaudit_core.rates",
     "measured_accuracy": "boxaudit_core.rates",
     "normal_margin": "boxaudit_core.rates",

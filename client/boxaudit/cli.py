@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from boxaudit.options import from_environment, parser
+from boxaudit.commands.options import from_environment, parser
 from boxaudit_core.errors import BoxauditError
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _demo(out: Path, seed: int) -> None:
     """Make a small dataset, plant errors in it, and find them."""
-    from boxaudit import demo, terminal
+    from boxaudit.commands import terminal
+    from boxaudit.experiments import demo
 
     outcome = demo.run(out, seed)
     terminal.show_report(outcome.report, outcome.folder)
@@ -43,20 +44,20 @@ def _demo(out: Path, seed: int) -> None:
 
 def _audit(**options: Any) -> int:
     """Rank a dataset's likely label errors."""
-    from boxaudit.auditing import audit
+    from boxaudit.auditing.auditing import audit
 
     return _reported(audit(**options, progress=True), options["out"])
 
 
 def _merge(**options: Any) -> int:
     """Join the reports of an audit's shards."""
-    from boxaudit.shards import merge
+    from boxaudit.auditing.shards import merge
 
     return _reported(merge(**options), options["out"])
 
 
 def _reported(report: "Report", out: str) -> int:
-    from boxaudit import terminal
+    from boxaudit.commands import terminal
 
     terminal.show_report(report, Path(out))
     return int(report.summary.images_not_checked > 0)
@@ -71,21 +72,24 @@ def _review(**options: Any) -> None:
 
 def _apply(**options: Any) -> None:
     """Write the accepted fixes to a copy of the dataset."""
-    from boxaudit import applying, terminal
+    from boxaudit.commands import terminal
+    from boxaudit.datasets import applying
 
     terminal.show_changes(applying.apply(**options), None if options["dry_run"] else Path(options["out"]))
 
 
 def _fit(**options: Any) -> None:
     """Fit a model on a dataset's own labels, or calibrate your detector on them."""
-    from boxaudit import modelling, terminal
+    from boxaudit.auditing import modelling
+    from boxaudit.commands import terminal
 
     terminal.show_model(modelling.fit(**options, progress=True), Path(options["out"]))
 
 
 def _describe(as_json: bool, **options: Any) -> None:
     """Count a dataset, check it by rules, and say how far its numbers can be trusted."""
-    from boxaudit import describing, terminal
+    from boxaudit.commands import terminal
+    from boxaudit.datasets import describing
 
     _show(describing.describe(**options, progress=True), as_json, terminal.show_description)
     if options["out"] and not as_json:
@@ -94,14 +98,16 @@ def _describe(as_json: bool, **options: Any) -> None:
 
 def _split(as_json: bool, **options: Any) -> None:
     """Make splits that keep near-duplicates together and the classes balanced."""
-    from boxaudit import splitting, terminal
+    from boxaudit.commands import terminal
+    from boxaudit.datasets import splitting
 
     _show(splitting.split(**options, progress=True), as_json, partial(terminal.show_splits, out=options["out"]))
 
 
 def _agree(as_json: bool, **options: Any) -> None:
     """Compare two labellings of the same images."""
-    from boxaudit import agreeing, terminal
+    from boxaudit.commands import terminal
+    from boxaudit.datasets import agreeing
 
     _show(agreeing.agree(**options, progress=True), as_json, partial(terminal.show_agreement, out=options["out"]))
 
@@ -129,42 +135,44 @@ def _cvat(**options: Any) -> int:
 
 def _corrupt(**options: Any) -> None:
     """Plant the paper's errors in a copy of a dataset's labels."""
-    from boxaudit import corrupting, terminal
+    from boxaudit.commands import terminal
+    from boxaudit.experiments import corrupting
 
     terminal.show_truth(corrupting.corrupt(**options, progress=True), Path(options["out"]))
 
 
 def _evaluate(as_json: bool, **options: Any) -> None:
     """Measure reports against known errors, or against a review."""
-    from boxaudit import evaluating, terminal
+    from boxaudit.commands import terminal
+    from boxaudit.experiments import evaluating
 
     _show(evaluating.evaluate(**options), as_json, terminal.show_evaluation)
 
 
 def _emnist_det(**options: Any) -> None:
     """Draw handwritten glyphs on photographs: a dataset with exact labels."""
-    from boxaudit.glyph_images import emnist_det
+    from boxaudit.experiments.glyph_images import emnist_det
 
     emnist_det(**options, progress=True)
 
 
 def _package(**options: Any) -> None:
     """Pack a model for TorchServe."""
-    from boxaudit.serving import package
+    from boxaudit.commands.serving import package
 
     print(package(**options))
 
 
 def _prefetch(model: str | None) -> None:
     """Download pretrained weights now, for a machine that will have no network."""
-    from boxaudit.serving import prefetch
+    from boxaudit.commands.serving import prefetch
 
     prefetch(model)
 
 
 def _serve(**options: Any) -> None:
     """Answer the REST API."""
-    from boxaudit.serving import serve
+    from boxaudit.commands.serving import serve
 
     serve(**options)
 

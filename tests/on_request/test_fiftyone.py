@@ -7,7 +7,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-from boxaudit import demo
+from boxaudit.experiments import demo
 
 # It runs in FiftyOne's own environment, which has only the thin client.
 SCRIPT = """
@@ -55,7 +55,11 @@ def test_one_call_puts_scores_and_missing_objects_on_a_dataset(embedded, tmp_pat
         port = free.getsockname()[1]
     (tmp_path / "db").mkdir()
     database = [shutil.which("mongod"), "--dbpath", tmp_path / "db", "--port", str(port), "--nounixsocket"]
-    settings = {"FIFTYONE_DATABASE_URI": f"mongodb://127.0.0.1:{port}", "FIFTYONE_DO_NOT_TRACK": "true", "HOME": str(tmp_path)}
+    settings = {
+        "FIFTYONE_DATABASE_URI": f"mongodb://127.0.0.1:{port}",
+        "FIFTYONE_DO_NOT_TRACK": "true",
+        "HOME": str(tmp_path),
+    }
     python = Path(shutil.which("fiftyone")).with_name("python")
     with subprocess.Popen(database, stdout=subprocess.DEVNULL) as mongod:
         try:

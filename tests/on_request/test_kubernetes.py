@@ -19,19 +19,26 @@ K8S = Path(__file__).parents[2] / "k8s"
 def kubectl(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     with ExitStack() as held:
-        etcd, peer, api = (held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3))
+        etcd, peer, api = (
+            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
+        )
     subprocess.run(["openssl", "genrsa", "-out", "key.pem", "2048"], cwd=folder, check=True)
     (folder / "tokens.csv").write_text("test,test,1,system:masters\n")
     store = f"http://127.0.0.1:{etcd}"
     commands = [
         f"etcd --listen-client-urls {store} --advertise-client-urls {store} --listen-peer-urls http://127.0.0.1:{peer}",
-        f"kube-apiserver --etcd-servers {store} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --secure-port {api}"
+        f"kube-apiserver --etcd-servers {store} --secure-port {api}"
+        " --bind-address 127.0.0.1 --advertise-address 127.0.0.1"
         " --endpoint-reconciler-type none --cert-dir . --token-auth-file tokens.csv --service-account-issuer test"
         " --service-account-key-file key.pem --service-account-signing-key-file key.pem",
     ]
 
     def run(*arguments):
-        access = [f"--server=https://127.0.0.1:{api}", "--token=test", f"--certificate-authority={folder}/apiserver.crt"]
+        access = [
+            f"--server=https://127.0.0.1:{api}",
+            "--token=test",
+            f"--certificate-authority={folder}/apiserver.crt",
+        ]
         return subprocess.run(["kubectl", *access, f"--cache-dir={folder}", *arguments], capture_output=True, text=True)
 
     with (folder / "log").open("w") as log:
@@ -48,7 +55,9 @@ def kubectl(tmp_path_factory):
 def test_it_is_accepted_under_the_restricted_pod_security_standard(kubectl, part):
     kubectl("create", "namespace", part).check_returncode()
     kubectl("label", "namespace", part, "pod-security.kubernetes.io/warn=restricted").check_returncode()
-    applied = kubectl("apply", "--namespace", part, "--kustomize", K8S / part, "--validate=strict", "--warnings-as-errors")
+    applied = kubectl(
+        "apply", "--namespace", part, "--kustomize", K8S / part, "--validate=strict", "--warnings-as-errors"
+    )
     assert applied.returncode == 0 and "created" in applied.stdout, applied.stderr
 
 
@@ -56,7 +65,9 @@ def test_the_jobs_commands_give_the_whole_audit(shapes, model, tmp_path):
     def run(job, index=0):
         words = job["template"]["spec"]["containers"][0]["args"]
         places = {"/data/dataset": str(shapes[0]), "/model": str(model)}
-        return main([places.get(word, word.replace("/data", str(tmp_path)).replace("$(INDEX)", str(index))) for word in words])
+        return main(
+            [places.get(word, word.replace("/data", str(tmp_path)).replace("$(INDEX)", str(index))) for word in words]
+        )
 
     shards, merge = (yaml.safe_load((K8S / f"audit/{name}.yaml").read_text())["spec"] for name in ("shards", "merge"))
     assert [run(shards, index) for index in range(shards["completions"])] == [0] * shards["completions"]

@@ -14,7 +14,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from boxaudit import demo
+from boxaudit.experiments import demo
 from boxaudit_core.decisions import read_decisions
 from conftest import chromium, wait_until
 
@@ -34,7 +34,15 @@ def studio(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, folder = f"http://127.0.0.1:{port}", tmp_path_factory.mktemp("label-studio")
-    command = [shutil.which("label-studio"), "start", "--no-browser", "--internal-host", "127.0.0.1", "--port", str(port)]
+    command = [
+        shutil.which("label-studio"),
+        "start",
+        "--no-browser",
+        "--internal-host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     command += ["--data-dir", folder, "--username", LOGIN["email"], "--password", LOGIN["password"]]
     with (folder / "log").open("w") as log:
         server = subprocess.Popen(command, env=os.environ | QUIET, stdout=log, stderr=log)
@@ -68,16 +76,25 @@ def succeeded(response):
 def results(labels, config):
     for label in labels:
         x1, y1, x2, y2 = (100 * value / demo.SIZE for value in label.xyxy)
-        region, value = {"id": f"r{label.id}", "to_name": "photo"}, {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1}
+        region, value = (
+            {"id": f"r{label.id}", "to_name": "photo"},
+            {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1},
+        )
         if config == "one tag":
-            yield region | {"from_name": "box", "type": "rectanglelabels", "value": value | {"rectanglelabels": [label.category]}}
+            yield region | {
+                "from_name": "box",
+                "type": "rectanglelabels",
+                "value": value | {"rectanglelabels": [label.category]},
+            }
         else:
             yield region | {"from_name": "box", "type": "rectangle", "value": value}
             yield region | {"from_name": "kind", "type": "labels", "value": value | {"labels": [label.category]}}
 
 
 @pytest.mark.parametrize("config", CONFIGS)
-def test_a_wrong_label_gets_a_proposal_that_goes_when_it_is_fixed_or_dismissed(studio, embedded, clean, config, tmp_path):
+def test_a_wrong_label_gets_a_proposal_that_goes_when_it_is_fixed_or_dismissed(
+    studio, embedded, clean, config, tmp_path
+):
     page, api, token = studio
     view = f'<View><Image name="photo" value="$picture" maxWidth="520px"/>{CONFIGS[config]}</View>'
     project = api.post("/api/projects/", json={"title": config, "label_config": view}).json()["id"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from boxaudit.checking.history import History
-from boxaudit.reading import DatasetFiles
+from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core import geometry, rules
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.formats.recognising import format_of

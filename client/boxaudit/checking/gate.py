@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from boxaudit import backends
+from boxaudit.auditing import backends
+from boxaudit.auditing.inspecting import Asking, excusing_absent_images
 from boxaudit.checking import batch as batches
 from boxaudit.checking import verdict
 from boxaudit.checking.history import History
 from boxaudit.checking.verdict import MAX_ERROR_RATE, Check
-from boxaudit.inspecting import Asking, excusing_absent_images
-from boxaudit.reading import DatasetFiles
-from boxaudit.report import read_report, write_report
+from boxaudit.datasets.reading import DatasetFiles
+from boxaudit.reports.report import read_report, write_report
 from boxaudit_core import rules
 from boxaudit_core.decisions import FILE, Decision, not_rejected, read_decisions
 from boxaudit_core.errors import BoxauditError, DatasetError, ModelError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from boxaudit.reading import DatasetFiles
+from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.images import SUFFIXES
 from boxaudit_core.records import Dataset

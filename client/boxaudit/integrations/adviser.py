@@ -10,7 +10,8 @@ from typing import Any
 
 import httpx
 
-from boxaudit import backends, reading
+from boxaudit.auditing import backends
+from boxaudit.datasets import reading
 from boxaudit.retrying import Retrying, passing, secret
 from boxaudit_core import groups
 from boxaudit_core.decisions import FILE, Decision, not_rejected, now, read_decisions, record_decision

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from boxaudit.auditing import audit
-from boxaudit.report import worth_a_look
+from boxaudit.auditing.auditing import audit
+from boxaudit.reports.report import worth_a_look
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import DatasetError, ImageError
 from boxaudit_core.records import Box, Proposal, Report, Size, Suggestion

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 from marshmallow import ValidationError
 
-from boxaudit.reading import audited_dataset
-from boxaudit.report import read_report
+from boxaudit.datasets.reading import audited_dataset
+from boxaudit.reports.report import read_report
 from boxaudit.review.session import Session
 from boxaudit_core import decisions
 from boxaudit_core.errors import BoxauditError, DatasetError

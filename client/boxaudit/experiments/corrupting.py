@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from boxaudit.reading import DatasetFiles
+from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core import simulation
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.formats.coco_writer import write_coco

@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from boxaudit import extras
-from boxaudit.memory import Memory
-from boxaudit.reading import DatasetFiles
+from boxaudit.auditing.memory import Memory
+from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.progress import Progress
 from boxaudit_core.records import Dataset, ModelInfo

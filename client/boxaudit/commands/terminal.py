@@ -6,12 +6,12 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from boxaudit.report import caveats, worth_a_look
+from boxaudit.reports.report import caveats, worth_a_look
 from boxaudit_core.progress import printable
 from boxaudit_core.records import ERROR_TYPES, Finding, ModelInfo, Report, Truth
 
 if TYPE_CHECKING:
-    from boxaudit.applying import Applied
+    from boxaudit.datasets.applying import Applied
 
 TOP_PROPOSALS, TOP_FINDINGS, TOP_CHANGES = 5, 10, 50
 

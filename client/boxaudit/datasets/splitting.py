@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from boxaudit.reading import DatasetFiles
+from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core import groups
 from boxaudit_core.dealing import deal
 from boxaudit_core.errors import BoxauditError, DatasetError

@@ -6,5 +6,5 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 
 def render(template: str, **values: Any) -> str:
-    templates = Environment(loader=PackageLoader("boxaudit"), autoescape=True, undefined=StrictUndefined)
+    templates = Environment(loader=PackageLoader("boxaudit.reports"), autoescape=True, undefined=StrictUndefined)
     return templates.get_template(template).render(values)

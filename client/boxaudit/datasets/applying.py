@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from boxaudit.reading import DatasetFiles, audited_dataset
-from boxaudit.report import BOX_COLUMNS, box_cells, read_report
+from boxaudit.datasets.reading import DatasetFiles, audited_dataset
+from boxaudit.reports.report import BOX_COLUMNS, box_cells, read_report
 from boxaudit_core import decisions, fixing
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.fixing import Change

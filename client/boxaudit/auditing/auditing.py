@@ -7,12 +7,12 @@ from pathlib import Path
 
 from marshmallow import ValidationError
 
-from boxaudit import backends, modelling, shards
+from boxaudit.auditing import backends, modelling, shards
+from boxaudit.auditing.inspecting import Asking, excusing_absent_images
+from boxaudit.auditing.memory import Memory
 from boxaudit.client import CONCURRENCY, Client
-from boxaudit.inspecting import Asking, excusing_absent_images
-from boxaudit.memory import Memory
-from boxaudit.reading import DatasetFiles
-from boxaudit.report import write_report
+from boxaudit.datasets.reading import DatasetFiles
+from boxaudit.reports.report import write_report
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.policy import Policy
 from boxaudit_core.progress import Progress

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from boxaudit.inspecting import ranked
-from boxaudit.reading import DatasetFiles
-from boxaudit.report import read_report, write_report
+from boxaudit.auditing.inspecting import ranked
+from boxaudit.datasets.reading import DatasetFiles
+from boxaudit.reports.report import read_report, write_report
 from boxaudit_core import geometry, rates
 from boxaudit_core.agreement import Boxes, Pairing, pair
 from boxaudit_core.errors import BoxauditError, DatasetError

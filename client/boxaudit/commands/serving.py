@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from boxaudit import backends, extras, modelling
+from boxaudit import extras
+from boxaudit.auditing import backends, modelling
 from boxaudit.client import keys_in
 from boxaudit_core.errors import BoxauditError, ServiceError
 from boxaudit_core.progress import Progress

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from boxaudit.pages import render
-from boxaudit.pictures import picture
-from boxaudit.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
+from boxaudit.reports.pages import render
+from boxaudit.reports.pictures import picture
+from boxaudit.reports.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
 from boxaudit_core import geometry, quick
 from boxaudit_core.bulk import no_garbage_collection
 from boxaudit_core.errors import BoxauditError

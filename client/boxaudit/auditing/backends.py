@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from boxaudit import modelling
+from boxaudit.auditing import modelling
 from boxaudit.client import Client
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.policy import Policy, WithPolicy

@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from marshmallow import ValidationError
 
-from boxaudit import charts
-from boxaudit.report import read_report, report_file
+from boxaudit.experiments import charts
+from boxaudit.reports.report import read_report, report_file
 from boxaudit_core import decisions, geometry, metrics, quick
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.formats.source import read_json

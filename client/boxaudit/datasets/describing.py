@@ -5,10 +5,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from boxaudit.pages import render
-from boxaudit.reading import DatasetFiles, require_unchanged
-from boxaudit.report import read_report
-from boxaudit.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
+from boxaudit.datasets.reading import DatasetFiles, require_unchanged
+from boxaudit.reports.pages import render
+from boxaudit.reports.report import read_report
+from boxaudit.reports.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
 from boxaudit_core import quick, rules
 from boxaudit_core.leakage import Duplicates
 from boxaudit_core.progress import Progress

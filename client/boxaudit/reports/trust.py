@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from boxaudit.pictures import whole_picture
+from boxaudit.reports.pictures import whole_picture
 from boxaudit_core import rates, slices
 from boxaudit_core.leakage import Duplicates
 from boxaudit_core.overlapping import overlapped

@@ -5,7 +5,7 @@ from itertools import cycle
 
 import numpy as np
 
-from boxaudit.pages import render
+from boxaudit.reports.pages import render
 from boxaudit_core.geometry import Array
 
 SIDE = 400

@@ -1,0 +1,1 @@
+"""What only the command line needs: options, summaries for a terminal, and serving."""

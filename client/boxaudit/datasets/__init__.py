@@ -1,0 +1,1 @@
+"""Commands on a dataset's files that need no model."""

@@ -1,0 +1,1 @@
+"""Datasets with known errors, and measuring how well they are found."""
