@@ -93,7 +93,7 @@ def test_describe_shows_leaks_and_copies_whose_labels_disagree(leaky, tmp_path, 
     assert found["conflicting_duplicates"] == [{"pair": pair, "other_class": 0, "only_first": 0, "only_second": 1}]
     assert sum(cell["objects"] for cell in found["sample_size"]["cells"]) == found["annotations"]
     assert "3 groups span splits" in said and "246 objects" in said and "measures 0.813" in said
-    assert (page := (tmp_path / "out/description.html").read_text()).count("<image ") == 8 and "<b>small" not in page
+    assert (page := (tmp_path / "out/description.html").read_text()).count("<image ") == 14 and "<b>small" not in page
 
 
 def content(dataset):

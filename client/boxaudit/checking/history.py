@@ -57,11 +57,11 @@ class History:
     def earlier(self, files: DatasetFiles) -> Iterator[tuple[Dataset | None, Path]]:
         """The dataset then, if there was one to read, and the folder that stands in for `top`.
 
-        That folder links to whatever has not changed, and to every image: old pixels are not needed.
+        That folder links to whatever has not changed, and to images that were replaced: their old pixels are not needed.
         """
         with TemporaryDirectory(prefix="boxaudit-") as scratch:
             mirror = Path(scratch).resolve() / self.top.name
-            restored = {file for file in self.changed if file.suffix.lower() not in SUFFIXES}
+            restored = {file for file in self.changed if file.suffix.lower() not in SUFFIXES or not file.exists()}
             _link(self.top, mirror, self.added | restored, {p for file in self.added | restored for p in file.parents})
             if self.commit and restored:
                 names = "\0".join(file.relative_to(self.top).as_posix() for file in restored)

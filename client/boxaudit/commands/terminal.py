@@ -44,7 +44,11 @@ def show_description(description: dict[str, Any]) -> None:
     for title, key in (("Classes", "classes"), ("Splits", "splits"), ("Also", "counts")):
         if description[key]:
             lines.append(f"{title}: " + ", ".join(f"{name} {count:,}" for name, count in description[key].items()))
-    lines += [f"Near-duplicates: {sum(map(len, groups)):,} images in {len(groups):,} groups.", _tally(findings)]
+    example = f", such as {' and '.join(groups[0][:2])}" if groups else ""
+    lines += [
+        f"Near-duplicates: {sum(map(len, groups)):,} images in {len(groups):,} groups{example}.",
+        _tally(findings),
+    ]
     for found in sorted(findings, key=lambda found: found.severity != "error")[:TOP_FINDINGS]:
         where = ", ".join(filter(None, (found.file, found.place) if found.place else (found.image or found.file,)))
         lines.append(f"  {found.severity} {found.code}: {where}: {found.message}")

@@ -110,6 +110,16 @@ class Connection:
         self._seen: dict[int, str] = {}
         self.failures = 0
 
+    def make_sortable(self) -> str | None:
+        """The Data Manager sorts by the project's one model version, which also fills in new annotations."""
+        if (chosen := self._settings["model_version"]) == VERSION:
+            return None
+        if chosen or self._settings["total_predictions_number"]:
+            return f"To sort by suspicion, choose {VERSION} as the project's model version, and turn prelabelling off."
+        changes = {"model_version": VERSION, "show_collab_predictions": False}
+        self._api.call("PATCH", f"/api/projects/{self._project}/", json=changes)
+        return f"The project's model version is now {VERSION}, so that it sorts by suspicion. Prelabelling is off."
+
     def watch(self) -> None:
         swept = time.monotonic()
         while True:
@@ -238,6 +248,8 @@ def connect(host: str, project: int, images: Path | None, once: bool, **advice: 
     api.call("GET", f"/api/projects/{project}/")
     with Adviser.open(**advice) as adviser:
         connection = Connection(api, project, adviser, images, shown)
+        if told := connection.make_sortable():
+            shown.say(told)
         shown.say(f"Connected to project {project}, with {connection.update(everything=True):,} tasks.")
         if not once:
             shown.say("Watching for saved annotations. Ctrl+C stops.")

@@ -84,7 +84,7 @@ def _class_noise(wrong: float, dataset: Dataset, accuracy: float) -> dict[str, A
 
 def pair_pictures(trust: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     """By name, each image of the pairs that a page shows, and its split."""
-    shown = [one for key in ("leakage", "conflicting_duplicates") for one in (trust[key] or [])[:PAIRS_SHOWN]]
-    names = {name for one in shown for name in one["pair"]}
+    shown = [one["pair"] for key in ("leakage", "conflicting_duplicates") for one in (trust[key] or [])[:PAIRS_SHOWN]]
+    names = {name for pair in (*shown, *trust.get("near_duplicates", [])[:PAIRS_SHOWN]) for name in pair[:2]}
     samples = [sample for sample in dataset.samples if sample.name in names]
     return {s.name: (made, s.split) for s, made in zip(samples, overlapped(whole_picture, samples, 4), strict=True)}
