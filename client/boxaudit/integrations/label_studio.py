@@ -110,15 +110,20 @@ class Connection:
         self._seen: dict[int, str] = {}
         self.failures = 0
 
-    def make_sortable(self) -> str | None:
-        """The Data Manager sorts by the project's one model version, which also fills in new annotations."""
-        if (chosen := self._settings["model_version"]) == VERSION:
-            return None
-        if chosen or self._settings["total_predictions_number"]:
-            return f"To sort by suspicion, choose {VERSION} as the project's model version, and turn prelabelling off."
+    def _make_sortable(self) -> None:
+        """The Data Manager sorts by the project's one model version, which also fills in new annotations.
+
+        It can be set only once there is a prediction of it.
+        """
+        settings, self._settings = self._settings, self._settings | {"model_version": VERSION}
+        if settings["model_version"] == VERSION:
+            return
+        if settings["model_version"] or settings["total_predictions_number"]:
+            self._shown.say(f"To sort by suspicion, make {VERSION} the project's model version, with prelabelling off.")
+            return
         changes = {"model_version": VERSION, "show_collab_predictions": False}
         self._api.call("PATCH", f"/api/projects/{self._project}/", json=changes)
-        return f"The project's model version is now {VERSION}, so that it sorts by suspicion. Prelabelling is off."
+        self._shown.say(f"The project's model version is now {VERSION}, so it sorts by suspicion. Prelabelling is off.")
 
     def watch(self) -> None:
         swept = time.monotonic()
@@ -212,6 +217,7 @@ class Connection:
             body = {"task": task["id"], "model_version": VERSION, "score": proposals[0].score, "result": regions}
             self._api.call("POST", "/api/predictions/", json=body)
             note(proposals)
+            self._make_sortable()
         self._shown.say(f"Task {task['id']}: {len(proposals)} suspect.")
 
     def _inspect(self, task: Record, results: list[Record]) -> tuple[list[Proposal], Size]:
@@ -248,8 +254,6 @@ def connect(host: str, project: int, images: Path | None, once: bool, **advice: 
     api.call("GET", f"/api/projects/{project}/")
     with Adviser.open(**advice) as adviser:
         connection = Connection(api, project, adviser, images, shown)
-        if told := connection.make_sortable():
-            shown.say(told)
         shown.say(f"Connected to project {project}, with {connection.update(everything=True):,} tasks.")
         if not once:
             shown.say("Watching for saved annotations. Ctrl+C stops.")
