@@ -247,3 +247,14 @@ def test_a_batchs_rate_does_not_depend_on_the_rate_that_the_model_assumed(assume
     odds = np.exp(3 * rng.normal(3 * wrong) - 4.5) * assumed / (1 - assumed)
     moved = rates.at_own_rate(odds / (1 + odds), np.zeros(len(odds)), len(odds), assumed)
     assert moved.mean() == pytest.approx(real, abs=0.006)
+
+
+def test_one_sure_error_does_not_turn_a_few_slight_doubts_into_errors():
+    assert rates.at_own_rate([0.99, 0.05, 0.05, 0.05], [False] * 4, 4, 0.01).sum() < 2
+
+
+def test_labels_with_no_images_at_all_are_checked_by_their_declared_sizes(coco):
+    shutil.rmtree(coco.parent / "images")
+    commit()
+    edit(coco, lambda document: document["annotations"][0].update(bbox=[900, 900, 5, 5]))
+    assert outcome(boxaudit.check(coco, since="HEAD")) == ("failed", ["images/shapes-000.jpg"], ["outside_image"])

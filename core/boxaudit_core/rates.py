@@ -11,6 +11,8 @@ from boxaudit_core.errors import BoxauditError
 from boxaudit_core.geometry import Array
 
 Z = 1.96
+# An assumed rate counts as this many labels, so that one doubtful box casts no doubt on a few others.
+PRIOR_LABELS = 50
 
 
 def wilson_interval(share: float, objects: float) -> tuple[float, float]:
@@ -103,5 +105,6 @@ def at_own_rate(scores: Sequence[float], missing: Sequence[bool], labels: int, a
     for _ in range(200):
         raised = given * rate / assumed
         moved = raised / (raised + (1 - given) * (1 - rate) / (1 - assumed))
-        rate = float(np.clip(moved.sum() / max(labels + moved[adds_a_label].sum(), 1), 1e-3, 0.9))
+        errors, among = moved.sum() + PRIOR_LABELS * assumed, labels + moved[adds_a_label].sum() + PRIOR_LABELS
+        rate = float(np.clip(errors / among, 1e-3, 0.9))
     return moved

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -30,6 +31,9 @@ def create_app(backend: Backend, access: Access, queue: int, batch_queue: int) -
     access.guard(app)
     singles, batches = Lane("single", queue, backend, metrics), Lane("batch", batch_queue, backend, metrics)
     needs_images = cache(lambda: backend.model().needs_images)
+    # A TorchServe that is not ours may be still to start.
+    with suppress(ServiceError):
+        needs_images()
 
     def decoded(body: Any) -> Query | ValidationError | ImageError:
         """An image that is too large is refused by its header, without a wait in the queue."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from boxaudit.checking.history import History
 from boxaudit.datasets.reading import DatasetFiles
@@ -42,7 +43,7 @@ def changed(files: DatasetFiles, now: Dataset, history: History) -> Batch:
 
     def is_new(sample: Sample) -> bool:
         earlier = before.get(sample.name)
-        if earlier is None or _content(earlier) != _content(sample) or bool(earlier.path) != bool(sample.path):
+        if earlier is None or not _same_labels(earlier, sample) or bool(earlier.path) != bool(sample.path):
             return True
         return bool(sample.path) and history.touched(normal(sample.path or Path()))
 
@@ -73,10 +74,15 @@ def leaks(batch: Dataset, whole: Dataset, group_by: str | None) -> Iterator[Find
             yield rules.finding("leakage", told, own[0], files[own[0]])
 
 
-def _content(sample: Sample) -> Counter[str]:
-    return Counter(
-        ascii((one.category, geometry.rounded(one.xyxy), one.crowd, one.difficult, one.fault)) for one in sample.labels
+def _same_labels(a: Sample, b: Sample) -> bool:
+    first, second = (
+        [(one.xyxy, one.category, one.crowd, one.difficult, one.fault) for one in s.labels] for s in (a, b)
     )
+
+    def loosely(labels: list[Any]) -> list[str]:
+        return sorted(ascii((geometry.rounded(xyxy), rest)) for xyxy, *rest in labels)
+
+    return first == second or loosely(first) == loosely(second)
 
 
 def _essence(found: Finding) -> tuple[object, ...]:

@@ -55,27 +55,25 @@ def check(
     images, names = (path and Path(path).resolve() for path in (images, names))
     files = DatasetFiles(Path(dataset).resolve(), images, format, names, split, group_by)
     whole = files.read(shown)
-    if model is None and url is None:
-        whole = excusing_absent_images(whole)
-    if since is None:
-        batch = batches.whole(files, whole)
-    else:
-        batch = batches.changed(files, whole, History.since(since, Path(files.dataset)))
-    own, report = batch.dataset, None
+    history = None if since is None else History.since(since, Path(files.dataset))
+    if not whole.samples:
+        raise DatasetError("Nothing was checked: the dataset has no images.")
     with ExitStack() as stack:
-        backend = None
+        backend, report = None, None
         if url is not None or model is not None:
             backend = backends.existing(model, url, stack)
         elif predictions is not None:
             backend = backends.calibrated_on(whole, predictions, prediction_names, class_map, shown)
+        batch = batches.changed(files, whole, history) if history else batches.whole(files, whole)
+        own = batch.dataset
+        if not any(sample.path for sample in whole.samples) and not (backend and backend.model().needs_images):
+            own = excusing_absent_images(own)
         if backend:
             report = _report(own, backends.with_policy(backend, policy, whole.classes), files, made, shown)
     findings = [*report.findings, *verdict.swapped_classes(own, report)] if report else rules.all_findings(own)
     if leakage and own.samples:
         findings += batches.leaks(own, _with_images(whole), group_by)
     result = verdict.judge(own, _less(findings, ignore), report, max_error_rate)
-    if since is None and not own.samples:
-        raise DatasetError("Nothing was checked: the dataset has no images.")
     result = replace(result, notes=(*result.notes, *batch.notes))
     if out is not None:
         _write(report or _by_rules_alone(own, files), result, files, whole, Path(out))

@@ -57,7 +57,7 @@ class History:
     def earlier(self, files: DatasetFiles) -> Iterator[tuple[Dataset | None, Path]]:
         """The dataset then, if there was one to read, and the folder that stands in for `top`.
 
-        That folder links to whatever has not changed, and to images that were replaced: their old pixels are not needed.
+        That folder links to whatever has not changed, and to replaced images, whose old pixels are not needed.
         """
         with TemporaryDirectory(prefix="boxaudit-") as scratch:
             mirror = Path(scratch).resolve() / self.top.name

@@ -47,7 +47,7 @@ def serve(
 
     access = Access(_keys(api_key_file), cors_origin or (), no_auth)
     # As an exception, so that a TorchServe that was started here is stopped on the way out.
-    on_signals(lambda: sys.exit(0))
+    _on_signals(lambda: sys.exit(0))
     with ExitStack() as stack:
         listener = stack.enter_context(server.listen(host, port, access))
         answering: Backend
@@ -63,12 +63,12 @@ def serve(
         logs.log_as_json()
         # The first signal lets requests finish. A second does not wait for them.
         signals: list[None] = []
-        on_signals(lambda: os._exit(1) if signals else signals.append(None))
+        _on_signals(lambda: os._exit(1) if signals else signals.append(None))
         Progress(True).say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         server.run(answering, access, listener, queue, batch_queue, lambda: bool(signals))
 
 
-def on_signals(react: Callable[[], object]) -> None:
+def _on_signals(react: Callable[[], object]) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), lambda *_: react())

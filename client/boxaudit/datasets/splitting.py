@@ -99,3 +99,5 @@ def _notes(dataset: Dataset, labels: Mapping[str, Counter[str]]) -> Iterator[str
         yield f"The copy is in COCO format, with only the boxes of the {dataset.format} files."
     if left := dataset.counts.get("unlisted_images", 0) + dataset.counts.get("unreadable_label_files", 0):
         yield f"{left:,} images are left out, since they have no label file that can be read."
+    if left := sum(found.code in ("unknown_image", "malformed_record") for found in dataset.findings):
+        yield f"{left:,} records are left out, since they belong to no image. `boxaudit describe` lists them."

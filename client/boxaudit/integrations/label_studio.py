@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,15 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from boxaudit.integrations.adviser import Adviser, Tool, fix_in_words, rejection
+from boxaudit.integrations.adviser import Adviser, Tool, rejection
+from boxaudit.integrations.label_studio_config import Controls
 from boxaudit_core import geometry, groups, images
-from boxaudit_core.decisions import DecisionSchema, not_rejected
-from boxaudit_core.errors import BoxauditError, ImageError, ServiceError
+from boxaudit_core.decisions import Decision, DecisionSchema, not_rejected
+from boxaudit_core.errors import ImageError, ServiceError
 from boxaudit_core.formats import label_studio as export
 from boxaudit_core.formats.source import ImageFinder, images_below
 from boxaudit_core.progress import Progress
-from boxaudit_core.records import Box, Proposal, Size
+from boxaudit_core.records import Proposal, Size
 
 VERSION = "boxaudit"
 POLL_SECONDS, PAGE = 1, 100
@@ -52,55 +53,6 @@ class Api(Tool):
         return super().send(method, path, **options)
 
 
-@dataclass(frozen=True)
-class Controls:
-    """The tags of the labelling config that draw boxes, and the image that they draw on."""
-
-    to_name: str
-    data_key: str
-    # For each class, the tag that declares it and that tag's type.
-    tag_of: dict[str, tuple[str, str]]
-    # A tag that draws boxes with no class of their own.
-    rectangle: str | None
-
-    @classmethod
-    def of(cls, config: dict[str, Record]) -> "Controls":
-        drawing = {name: tag for name, tag in config.items() if tag["type"].lower() in export.BOX_TYPES}
-        if len({to for tag in drawing.values() for to in tag["to_name"]}) != 1:
-            raise BoxauditError("The project's labelling config must draw rectangles on exactly one image.")
-        first = next(iter(drawing.values()))
-        rectangle = next((name for name, tag in drawing.items() if tag["type"] == "Rectangle"), None)
-        kinds = export.CLASS_KEYS if rectangle else ("rectanglelabels",)
-        own = {
-            name: tag
-            for name, tag in config.items()
-            if tag["type"].lower() in kinds and tag["to_name"] == first["to_name"]
-        }
-        tag_of = {label: (name, tag["type"].lower()) for name, tag in own.items() for label in tag["labels"]}
-        return cls(first["to_name"][0], first["inputs"][0]["value"], tag_of, rectangle)
-
-    def regions(self, proposal: Proposal, size_wh: Size, id: str) -> Iterator[Record]:
-        """The suspect box, and its fix where that lies elsewhere."""
-        fix, told = proposal.suggestion, f"{fix_in_words(proposal)} {proposal.reason}"
-        category = fix.category if fix.category in self.tag_of else proposal.category
-        boxes: list[tuple[Box, str]] = [(proposal.xyxy, told)]
-        if proposal.type == "misplaced" and fix.xyxy:
-            boxes += [(box, "The suggested box.") for box in fix.parts or [fix.xyxy]]
-        for number, (xyxy, text) in enumerate(boxes):
-            (tag, kind), percent = self.tag_of[category], geometry.scaled(xyxy, [100 / side for side in size_wh])
-            value = dict(zip(export.SIDES, geometry.to_xywh(percent), strict=True)) | {"rotation": 0}
-            region = {
-                "id": f"{id}-{number}",
-                "to_name": self.to_name,
-                "score": proposal.score,
-                "meta": {"text": [text]},
-            }
-            region |= {"original_width": size_wh[0], "original_height": size_wh[1], "image_rotation": 0}
-            if kind == "labels":
-                yield region | {"from_name": self.rectangle, "type": "rectangle", "value": value}
-            yield region | {"from_name": tag, "type": kind, "value": value | {kind: [category]}}
-
-
 class Connection:
     def __init__(self, api: Api, project: int, adviser: Adviser, folder: Path | None, shown: Progress) -> None:
         self._api, self._project, self._adviser, self._shown = api, project, adviser, shown
@@ -108,7 +60,7 @@ class Connection:
         self._settings = api.call("GET", f"/api/projects/{project}/")
         self._controls = Controls.of(self._settings["parsed_label_config"])
         self._seen: dict[int, str] = {}
-        self.failures = 0
+        self.failed: set[tuple[int, str | None]] = set()
 
     def _make_sortable(self) -> None:
         """The Data Manager sorts by the project's one model version, which also fills in new annotations.
@@ -148,14 +100,25 @@ class Connection:
                 polled = time.monotonic()
             try:
                 if not (everything and self._is_settled(task)):
-                    self._update(self._api.call("GET", f"/api/tasks/{task['id']}/", params={"resolve_uri": "false"}))
-            except (ImageError, ServiceError) as error:
-                if isinstance(error, ServiceError) and error.status not in (400, 404, 413, 422, 500):
-                    self._seen |= {left["id"]: "" for left in listed[done:]}
-                    raise
-                self.failures += 1
-                self._shown.say(f"Task {task['id']} was not checked: {error}")
+                    self._attempt(task["id"], everything)
+            except ServiceError:
+                self._seen |= {left["id"]: "" for left in listed[done:]}
+                raise
         return len(listed)
+
+    def _attempt(self, id: int, again: bool) -> None:
+        """A task that fails waits for its next edit, or for the next sweep."""
+        key = None
+        try:
+            task = self._api.call("GET", f"/api/tasks/{id}/", params={"resolve_uri": "false"})
+            key = self._annotation(task)[1]
+            if again or (id, key) not in self.failed:
+                self._update(task)
+        except (ImageError, ServiceError) as error:
+            if isinstance(error, ServiceError) and error.status not in (400, 404, 413, 422, 500):
+                raise
+            self.failed.add((id, key))
+            self._shown.say(f"Task {id} was not checked: {error}")
 
     def _tasks(self, everything: bool) -> Iterator[Record]:
         """Every task; or else the latest to change, down to a page on which nothing has."""
@@ -198,16 +161,17 @@ class Connection:
         proposals, size_wh = ([], (1, 1)) if results is None else self._inspect(task, results)
         proposals = [p for p in not_rejected(proposals, dismissed) if p.category in self._controls.tag_of]
 
-        def note(shown: Sequence[Proposal]) -> None:
-            both = {"shown": [rejection(p, "Label Studio") for p in shown], "dismissed": dismissed}
-            plain = {
-                name: [{k: v for k, v in d.items() if v is not None} for d in schema.dump(own)]
-                for name, own in both.items()
+        def note(key: str | None, shown: Sequence[Proposal]) -> None:
+            state = {
+                "key": key,
+                "shown": _plain([rejection(p, "Label Studio") for p in shown]),
+                "dismissed": _plain(dismissed),
             }
-            self._api.call("PATCH", f"/api/tasks/{task['id']}/", json={"meta": meta | {VERSION: {"key": key, **plain}}})
+            self._api.call("PATCH", f"/api/tasks/{task['id']}/", json={"meta": meta | {VERSION: state}})
 
-        # In this order, a crash between two steps is never taken for a dismissal.
-        note([])
+        # In this order, a crash between two steps is taken neither for a dismissal nor for the end.
+        if earlier or proposals:
+            note(None, [])
         for prediction in earlier:
             self._api.call("DELETE", f"/api/predictions/{prediction['id']}/")
         if proposals:
@@ -216,7 +180,8 @@ class Connection:
             ]
             body = {"task": task["id"], "model_version": VERSION, "score": proposals[0].score, "result": regions}
             self._api.call("POST", "/api/predictions/", json=body)
-            note(proposals)
+        note(key, proposals)
+        if proposals:
             self._make_sortable()
         self._shown.say(f"Task {task['id']}: {len(proposals)} suspect.")
 
@@ -245,6 +210,12 @@ class Connection:
         raise ImageError("Label Studio does not serve its image itself. Name a folder that holds it with --images.")
 
 
+def _plain(decisions: Sequence[Decision]) -> list[Record]:
+    return [
+        {name: value for name, value in DecisionSchema().dump(one).items() if value is not None} for one in decisions
+    ]
+
+
 def _ours(task: Record) -> list[Record]:
     return [prediction for prediction in task["predictions"] if prediction["model_version"] == VERSION]
 
@@ -258,4 +229,4 @@ def connect(host: str, project: int, images: Path | None, once: bool, **advice: 
         if not once:
             shown.say("Watching for saved annotations. Ctrl+C stops.")
             connection.watch()
-    return 2 if connection.failures else 0
+    return 2 if connection.failed else 0

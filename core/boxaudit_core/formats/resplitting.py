@@ -54,7 +54,9 @@ def write_splits(
             if with_images and sample.path:
                 shutil.copyfile(sample.path, out / split / pictures / name)
             if dataset.format in _FOLDERS and own.is_file():
-                shutil.copyfile(own, out / split / labels / (name.stem + own.suffix))
+                copy = shutil.copyfile(own, out / split / labels / (name.stem + own.suffix))
+                if dataset.format == "labelme":
+                    copy.write_text(json.dumps(read_json(own) | {"imagePath": str(name)}, indent=2))
         moved = [replace(sample, name=f"images/{names[sample.name]}") for sample in samples]
         if dataset.format == "coco":
             (out / split / "annotations.json").write_text(json.dumps(_coco(moved, dataset, originals)))
@@ -62,9 +64,8 @@ def write_splits(
             write_coco(replace(dataset, samples=_numbered(moved)), out / split / "annotations.json")
     if dataset.format == "yolo":
         classes = {int(number): name for number, name in (dataset.class_ids or {}).items()}
-        own_config = next(iter(sorted(dataset.root.glob("*.y*ml"))), None)
-        config = (yaml.safe_load(own_config.read_bytes()) if own_config else None) or {}
-        kept = {name: config[name] for name in ("kpt_shape", "flip_idx") if name in config}
+        configs = (yaml.safe_load(file.read_bytes()) for file in dataset.root.glob("*.y*ml") if dataset.keypoint_values)
+        kept = {name: config[name] for config in configs for name in ("kpt_shape", "flip_idx") if name in config}
         document = {**{split: f"{split}/images" for split in splits}, "names": classes, **kept}
         (out / "data.yaml").write_bytes(yaml.safe_dump(document, encoding="utf-8", allow_unicode=True, sort_keys=False))
 
