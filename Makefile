@@ -1,23 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint programs test-label-studio test-fiftyone test-kubernetes
+# Tests against large outside programs, each installed into an environment of its own: `make test WITH=fiftyone`,
+# or `make test-fiftyone` for that one alone. MongoDB and Kubernetes need micromamba.
+NEEDS.label-studio := label-studio
+NEEDS.fiftyone := fiftyone mongodb
+NEEDS.kubernetes := kubernetes
+OUTSIDE := $(foreach one,$(WITH),$(NEEDS.$(one)))
+TESTS := tests/test_*.py
+
+.PHONY: demo test lint programs
 
 demo: .venv/engine.installed
 	$(BIN)/boxaudit demo
 
-test: programs .venv/dev.installed
-	$(BIN)/pytest
+test: programs .venv/dev.installed $(OUTSIDE:%=.venv/%/installed)
+	for one in $(OUTSIDE); do PATH="$$PATH:$(CURDIR)/.venv/$$one/bin"; done; \
+	$(BIN)/pytest $(TESTS) $(subst -,_,$(WITH:%=tests/on_request/test_%.py))
 
-# Each of these installs large programs into an environment of its own. The last two need micromamba.
-test-label-studio: programs .venv/dev.installed .venv/label-studio/installed
-	PATH="$$PATH:$(CURDIR)/.venv/label-studio/bin" $(BIN)/pytest tests/on_request/test_label_studio.py
-
-test-fiftyone: .venv/dev.installed .venv/fiftyone/installed .venv/mongodb/installed
-	PATH="$$PATH:$(CURDIR)/.venv/fiftyone/bin:$(CURDIR)/.venv/mongodb/bin" $(BIN)/pytest tests/on_request/test_fiftyone.py
-
-test-kubernetes: .venv/dev.installed .venv/kubernetes/installed
-	PATH="$(CURDIR)/.venv/kubernetes/bin:$$PATH" $(BIN)/pytest tests/on_request/test_kubernetes.py
+test-%:
+	$(MAKE) test WITH=$* TESTS=
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -69,6 +69,8 @@ def test_torchserve_is_private_and_its_death_or_its_workers_costs_nothing(serve,
 
         audit = pool.submit(boxaudit.audit, shapes[0], url=url, out=tmp_path)
         wait_until(lambda: answers_in(tmp_path) >= 8)
+        member(service, "model_service_worker").kill()
+        wait_until(lambda: answers_in(tmp_path) >= 40)
         member(service, "org.pytorch.serve.ModelServer").kill()
         assert audit.result() == shapes[1].report and not alive(family)
 

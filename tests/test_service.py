@@ -12,6 +12,8 @@ from pathlib import Path
 
 import httpx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 from PIL import Image
@@ -201,3 +203,26 @@ def test_metrics_count_what_the_worker_did(url, client, queries):
 def test_with_no_key_another_site_cannot_use_it(embedded, headers):
     response = httpx.get(f"{embedded}/v1/model", headers=headers)
     assert response.status_code == 403 and "Access-Control-Allow-Origin" not in response.headers
+
+
+ANYTHING = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=[]), max_size=5),
+    lambda inner: st.lists(inner, max_size=8) | st.dictionaries(st.sampled_from(["size", "counts"]), inner),
+    max_leaves=12,
+)
+ODD_LABEL = st.fixed_dictionaries(
+    {
+        "id": st.integers() | st.just("\ud800"),
+        "category": st.sampled_from(["disc", "star", "", "\ud800"]),
+        "bbox": st.lists(st.floats(-50, 300) | st.floats(), min_size=4, max_size=4) | st.just([0, 0, 256, 256]),
+    },
+    optional={"iscrowd": st.booleans(), "segmentation": ANYTHING},
+)
+
+
+@given(labels=st.lists(ODD_LABEL, max_size=5), method=st.sampled_from(METHODS))
+def test_any_labels_on_a_real_image_are_answered_in_strict_json(embedded, queries, labels, method):
+    """A generated request never holds an image, so schemathesis does not get this far."""
+    body = json.dumps(as_json(queries[0]) | {"annotations": labels, "method": method})
+    response = httpx.post(f"{embedded}/v1/inspect", content=body, headers={"Content-Type": "application/json"})
+    assert "proposals" in json.loads(response.text, parse_constant=pytest.fail)

@@ -190,3 +190,46 @@ def test_accepting_every_disagreement_in_review_gives_the_second_labelling(tmp_p
     boxaudit.apply(tmp_path / "out", out=tmp_path / "fixed")
     after = boxaudit.agree(tmp_path / "fixed", b)
     assert (after["paired_boxes"], after["disagreements"], after["iou"]["p10"]) == (5, 0, 1)
+
+
+BOX2D = {"category": "cone", "box2d": {"x1": 1, "y1": 1, "x2": 9, "y2": 9}, "attributes": {"by": "a"}}
+RESULT = {"from_name": "f", "type": "rectanglelabels", "value": {"x": 1, "y": 1, "width": 9, "height": 9}}
+VOC = "<annotation><weather>fog</weather><object><name>cone</name>{}</object></annotation>"
+CVAT = '<annotations><image name="i.png"><tag label="t">{}</tag><box label="cone" {}>{}</box></image></annotations>'
+SHAPE = {"label": "cone", "points": [[1, 1], [9, 9]], "flags": {"by": "a"}}
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "who"),
+    [
+        ("l.json", json.dumps([{"name": "i.png", "attributes": {"weather": "fog"}, "labels": [BOX2D]}]), "by"),
+        ("i.json", json.dumps({"imagePath": "i.png", "weather": "fog", "shapes": [SHAPE]}), "by"),
+        ("i.xml", VOC.format("<attributes><attribute><name>by</name><value>a</value></attribute></attributes>"), "by"),
+        (
+            "l.xml",
+            CVAT.format(
+                '<attribute name="weather">fog</attribute>',
+                'xtl="1" ytl="1" xbr="9" ybr="9"',
+                '<attribute name="by">a</attribute>',
+            ),
+            "by",
+        ),
+        (
+            "l.json",
+            json.dumps(
+                [
+                    {
+                        "data": {"image": "i.png", "weather": "fog"},
+                        "annotations": [{"completed_by": {"email": "a"}, "result": [RESULT]}],
+                    }
+                ]
+            ),
+            "annotator",
+        ),
+    ],
+)
+def test_tags_are_read_from_every_format_that_has_them(tmp_path, file, text, who):
+    Image.new("RGB", (20, 20)).save(tmp_path / "i.png")
+    (tmp_path / file).write_text(text)
+    (sample,) = read_dataset(tmp_path).samples
+    assert {*sample.tags, *sample.labels[0].tags} >= {("weather", "fog"), (who, "a")}

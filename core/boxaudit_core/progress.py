@@ -16,6 +16,10 @@ def printable(text: str) -> str:
     return escaped.replace("##[", "## [").replace("##vso[", "## vso[")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 @dataclass(frozen=True, slots=True)
 class Progress:
     shown: bool = False

@@ -15,6 +15,7 @@ from boxaudit_core.errors import BoxauditError
 from boxaudit_core.formats.recognising import format_of
 from boxaudit_core.formats.source import is_mask, normal
 from boxaudit_core.leakage import Duplicates
+from boxaudit_core.progress import counted
 from boxaudit_core.records import Dataset, Finding, Sample
 
 
@@ -56,7 +57,7 @@ def changed(files: DatasetFiles, now: Dataset, history: History) -> Batch:
     findings += [*_unlabelled(_less_other_files(stray, files), now), *_reordered(old, now, before)]
     notes = []
     if gone := len(before.keys() - {sample.name for sample in now.samples}):
-        notes.append(f"{gone:,} images are no longer in the dataset.")
+        notes.append(f"The dataset has lost {counted(gone, 'image')}.")
     if any(sample.path and normal(sample.path) not in history.seen for sample in now.samples):
         notes.append("git does not see all of the images, so one that was replaced under its old name goes unnoticed.")
     batch = replace(now, samples=samples, findings=tuple(findings), counts={})

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from boxaudit.checking.verdict import Check
 from boxaudit_core import quick
-from boxaudit_core.progress import printable
+from boxaudit_core.progress import counted, printable
 from boxaudit_core.schemas import FindingSchema, ProposalSchema
 
 # GitHub shows this many annotations of each level, and drops a summary over 1 MiB.
@@ -97,7 +97,7 @@ def _summary(check: Check) -> list[str]:
     lines = []
     if check.batch is not None:
         lines.append(
-            f"Checked {check.images:,} images with {check.labels:,} labels."
+            f"Checked {counted(check.images, 'image')} with {counted(check.labels, 'label')}."
             if check.images
             else "No image or label has changed."
         )

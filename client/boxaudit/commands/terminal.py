@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from boxaudit.reports.report import caveats, worth_a_look
-from boxaudit_core.progress import printable
+from boxaudit_core.progress import counted, printable
 from boxaudit_core.records import ERROR_TYPES, Finding, ModelInfo, Report, Truth
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def show_report(report: Report, out: Path) -> None:
         lines.append("No label stands out as wrong.")
     lines.append(_tally(report.findings))
     lines += [f"Note: {caveat}" for caveat in caveats(report)]
-    show([*lines, f"Report: {out / 'report.html'}", f"Next: boxaudit review {out}"])
+    show([*lines, f"Report: {out / 'report.html'}", *([] if report.shard else [f"Next: boxaudit review {out}"])])
 
 
 def show_model(model: ModelInfo, out: Path) -> None:
@@ -46,7 +46,7 @@ def show_description(description: dict[str, Any]) -> None:
             lines.append(f"{title}: " + ", ".join(f"{name} {count:,}" for name, count in description[key].items()))
     example = f", such as {' and '.join(groups[0][:2])}" if groups else ""
     lines += [
-        f"Near-duplicates: {sum(map(len, groups)):,} images in {len(groups):,} groups{example}.",
+        f"Near-duplicates: {sum(map(len, groups)):,} images in {counted(len(groups), 'group')}{example}.",
         _tally(findings),
     ]
     for found in sorted(findings, key=lambda found: found.severity != "error")[:TOP_FINDINGS]:
@@ -68,7 +68,8 @@ def _about_duplicates(trust: dict[str, Any]) -> Iterator[str]:
             len(leaks) > TOP_FINDINGS
         )
     if conflicts := trust["conflicting_duplicates"]:
-        yield f"Copies whose labels disagree: {len(conflicts):,} pairs, such as {' and '.join(conflicts[0]['pair'])}."
+        example = " and ".join(conflicts[0]["pair"])
+        yield f"Copies whose labels disagree: {counted(len(conflicts), 'pair')}, such as {example}."
 
 
 def _about_numbers(trust: dict[str, Any]) -> Iterator[str]:
@@ -153,9 +154,8 @@ def show_truth(truth: Truth, out: Path) -> None:
 def show_changes(applied: "Applied", out: Path | None) -> None:
     done, held = ([c for c in applied.changes if bool(c.held) == which] for which in (False, True))
     counts = ", ".join(f"{count:,} {action}" for action, count in Counter(c.action for c in done).most_common())
-    lines = [
-        f"{'Changed' if out else 'Would change'} {len(done):,} labels in {applied.files:,} files: {counts or 'none'}."
-    ]
+    extent = f"{counted(len(done), 'label')} in {counted(applied.files, 'file')}"
+    lines = [f"{'Changed' if out else 'Would change'} {extent}: {counts or 'none'}."]
     for change in [*held, *([] if out else done)][:TOP_CHANGES]:
         where = ", ".join(filter(None, (change.image, change.before.place if change.before else None)))
         lines.append(f"  {'held back' if change.held else change.action}: {where}: {change.held or change.why}")

@@ -35,7 +35,7 @@ def tags_in(record: Any, but: Container[str] = ()) -> Tags:
             for key, one in value.items() if isinstance(value, dict) else [(name, value)]:
                 text = ", ".join(one) if isinstance(one, list) and all(type(v) is str for v in one) else one
                 if isinstance(text, str | int) and 0 < len(str(text)) <= 200:
-                    found[key] = str(text)
+                    found[str(key)] = str(text)
     return tuple(found.items())
 
 
