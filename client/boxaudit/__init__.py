@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from boxaudit_core.errors import BoxauditError, DatasetError, ImageError, ModelError, ServiceError
 
 if TYPE_CHECKING:
-    from boxaudit.auditing.auditing import audit
+    from boxaudit.auditing.audit import audit
     from boxaudit.auditing.modelling import fit
     from boxaudit.auditing.shards import merge
     from boxaudit.checking.gate import check
@@ -58,23 +58,23 @@ __all__ = [
 # Loaded on first use, which keeps `boxaudit --help` instant.
 _HOMES = {
     "Client": "boxaudit.client",
+    "agree": "boxaudit.datasets.agreeing",
     "apply": "boxaudit.datasets.applying",
-    "audit": "boxaudit.auditing.auditing",
+    "audit": "boxaudit.auditing.audit",
+    "audit_fiftyone": "boxaudit.integrations.fiftyone",
+    "check": "boxaudit.checking.gate",
+    "corrected_accuracy": "boxaudit_core.rates",
     "corrupt": "boxaudit.experiments.corrupting",
     "describe": "boxaudit.datasets.describing",
     "emnist_det": "boxaudit.experiments.glyph_images",
     "evaluate": "boxaudit.experiments.evaluating",
     "fit": "boxaudit.auditing.modelling",
-    "read_report": "boxaudit.reports.report",
-    "agree": "boxaudit.datasets.agreeing",
-    "audit_fiftyone": "boxaudit.integrations.fiftyone",
-    "check": "boxaudit.checking.gate",
-    "merge": "boxaudit.auditing.shards",
-    "split": "boxaudit.datasets.splitting",
-    "corrected_accuracy": "boxaudit_core.rates",
     "measured_accuracy": "boxaudit_core.rates",
+    "merge": "boxaudit.auditing.shards",
     "normal_margin": "boxaudit_core.rates",
     "objects_needed": "boxaudit_core.rates",
+    "read_report": "boxaudit.reports.report",
+    "split": "boxaudit.datasets.splitting",
     "wilson_interval": "boxaudit_core.rates",
 }
 

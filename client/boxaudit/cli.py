@@ -44,7 +44,7 @@ def _demo(out: Path, seed: int) -> None:
 
 def _audit(**options: Any) -> int:
     """Rank a dataset's likely label errors."""
-    from boxaudit.auditing.auditing import audit
+    from boxaudit.auditing.audit import audit
 
     return _reported(audit(**options, progress=True), options["out"])
 

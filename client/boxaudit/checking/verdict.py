@@ -53,6 +53,9 @@ def judge(batch: Dataset, findings: Sequence[Finding], report: Report | None, li
         if skipped := sum(label.category in unchecked for label in labels):
             told = f"The model cannot check {skipped:,} of the {len(labels):,} labels: {', '.join(unchecked)}."
             (doubts if skipped > len(labels) / 2 else notes).append(told)
+        if unseen := report.summary.images_not_checked:
+            told = f"The model could not check {unseen:,} of the {report.summary.images:,} images."
+            (doubts if unseen > report.summary.images / 2 else notes).append(told)
         rate = rates.estimate(_counts(batch, report))
         over = rate is not None and rate.low > limit and rate.errors >= MIN_ERRORS
         if rate and over:

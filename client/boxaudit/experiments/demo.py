@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from boxaudit import extras
-from boxaudit.auditing.auditing import audit
+from boxaudit.auditing.audit import audit
 from boxaudit_core import geometry, noise
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import Report

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from boxaudit.auditing.auditing import audit
+from boxaudit.auditing.audit import audit
 from boxaudit.reports.report import worth_a_look
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import DatasetError, ImageError

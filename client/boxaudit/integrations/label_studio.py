@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import httpx
 
@@ -23,6 +23,7 @@ from boxaudit_core import geometry, groups, images
 from boxaudit_core.decisions import Decision, DecisionSchema, not_rejected
 from boxaudit_core.errors import ImageError, ServiceError
 from boxaudit_core.formats import label_studio as export
+from boxaudit_core.formats.label_studio import Record
 from boxaudit_core.formats.source import ImageFinder, images_below
 from boxaudit_core.progress import Progress
 from boxaudit_core.records import Proposal, Size
@@ -32,7 +33,6 @@ POLL_SECONDS, PAGE = 1, 100
 # Deleting predictions in bulk does not mark their tasks as changed, so now and then every task is looked at.
 SWEEP_SECONDS = 600
 _FILES = re.compile(r"/(data|storage-data|tasks/\d+/(resolve|presign))/")
-Record = dict[str, Any]
 
 
 class Api(Tool):
@@ -61,21 +61,6 @@ class Connection:
         self._controls = Controls.of(self._settings["parsed_label_config"])
         self._seen: dict[int, str] = {}
         self.failed: set[tuple[int, str | None]] = set()
-
-    def _make_sortable(self) -> None:
-        """The Data Manager sorts by the project's one model version, which also fills in new annotations.
-
-        It can be set only once there is a prediction of it.
-        """
-        settings, self._settings = self._settings, self._settings | {"model_version": VERSION}
-        if settings["model_version"] == VERSION:
-            return
-        if settings["model_version"] or settings["total_predictions_number"]:
-            self._shown.say(f"To sort by suspicion, make {VERSION} the project's model version, with prelabelling off.")
-            return
-        changes = {"model_version": VERSION, "show_collab_predictions": False}
-        self._api.call("PATCH", f"/api/projects/{self._project}/", json=changes)
-        self._shown.say(f"The project's model version is now {VERSION}, so it sorts by suspicion. Prelabelling is off.")
 
     def watch(self) -> None:
         swept = time.monotonic()
@@ -185,6 +170,21 @@ class Connection:
             self._make_sortable()
         self._shown.say(f"Task {task['id']}: {len(proposals)} suspect.")
 
+    def _make_sortable(self) -> None:
+        """The Data Manager sorts by the project's one model version, which also fills in new annotations.
+
+        It can be set only once there is a prediction of it.
+        """
+        settings, self._settings = self._settings, self._settings | {"model_version": VERSION}
+        if settings["model_version"] == VERSION:
+            return
+        if settings["model_version"] or settings["total_predictions_number"]:
+            self._shown.say(f"To sort by suspicion, make {VERSION} the project's model version, with prelabelling off.")
+            return
+        changes = {"model_version": VERSION, "show_collab_predictions": False}
+        self._api.call("PATCH", f"/api/projects/{self._project}/", json=changes)
+        self._shown.say(f"The project's model version is now {VERSION}, so it sorts by suspicion. Prelabelling is off.")
+
     def _inspect(self, task: Record, results: list[Record]) -> tuple[list[Proposal], Size]:
         address = str(task["data"].get(self._controls.data_key))
         name = urlsplit(address).path
@@ -204,7 +204,7 @@ class Connection:
             path = self._api.call("GET", f"/api/tasks/{task}/")["data"][self._controls.data_key]
         url = urlsplit(path.removeprefix(self._api.server.where))
         # Only where files are served: a task's data must not steer the token to the API.
-        served = not url.netloc and _FILES.match(url.path) and ".." not in url.path
+        served = not url.netloc and _FILES.match(url.path) and ".." not in unquote(url.path)
         if served and (response := self._api.send("GET", url.geturl())).is_success:
             return response.content
         raise ImageError("Label Studio does not serve its image itself. Name a folder that holds it with --images.")
