@@ -18,7 +18,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands: list[Any] = [_demo, _audit, _review, _apply, _fit, _merge, _check, _describe, _split, _agree]
     commands += [_serve, _package, _prefetch, _label_studio, _cvat, _corrupt, _evaluate, _emnist_det]
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == ["serve"]:
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"boxaudit {version('boxaudit')}")
+        return 0
+    if not words:
+        words = ["--help"]
+    if words[0] == "serve":
         words[1:1] = from_environment(words)
     options = vars(parser({run.__name__[1:].replace("_", "-"): run for run in commands}).parse_args(words))
     try:

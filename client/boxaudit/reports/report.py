@@ -34,6 +34,8 @@ def report_file(path: str | Path) -> Path:
 @no_garbage_collection()
 def read_report(path: str | Path) -> Report:
     """`path` is an audit's folder, or its report.json."""
+    if not report_file(path).is_file():
+        raise BoxauditError(f"There is no report in {path}. Name the folder that an audit was given as --out.")
     try:
         return quick.reader(ReportSchema())(read_versioned(report_file(path), REPORT_VERSION, BoxauditError))
     except (TypeError, ValueError) as error:
