@@ -14,6 +14,7 @@ from boxaudit_core.records import ERROR_TYPES, Label
 from boxaudit_engine import augmentation
 from boxaudit_engine.detectors.fitted import backbone
 from boxaudit_engine.scorer import calibration
+from boxaudit_engine.scorer.calibration import learn
 from boxaudit_engine.scorer.rehearsal import FAULTS, Rehearsal, Table
 
 
@@ -139,3 +140,23 @@ def test_augmented_exports_are_warned_of(shapes, tmp_path):
     assert not warned(paths, map(str, paths))
     assert "mosaics" in warned(mosaics, map(str, mosaics))
     assert "copies of 30 originals" in warned(paths, [f"{i // 3}_jpg.rf.{i:x}.jpg" for i in range(len(paths))])
+
+
+def test_a_class_that_is_often_taken_for_one_other_is_not_taken_to_be_sound():
+    """Planting makes wrong labels of every class, and the real ones are all of one."""
+    rng, rounds, wrong_class = np.random.default_rng(0), 3, FAULTS.index("wrong_class")
+    classes = rng.choice(3, 6000, p=[0.8, 0.15, 0.05])
+    real = (classes == 1) & (rng.random(6000) < 0.4)
+    planted = np.append(np.zeros(6000, dtype=bool), rng.random(6000 * rounds) < 0.06)
+    labelled = np.where(planted, rng.choice(3, len(planted), p=[0.1, 0.3, 0.6]), np.tile(classes, rounds + 1))
+    agreement = np.where(planted | np.tile(real, rounds + 1), 0.05, 0.9) + np.tile(
+        rng.normal(0, 0.03, 6000), rounds + 1
+    )
+    origin, columns = np.tile(np.arange(6000), rounds + 1), ["agreement", "class_share"]
+    clues = np.column_stack([agreement, np.array([0.8, 0.15, 0.05])[labelled]])
+    table = Table(
+        clues, planted * wrong_class, origin % 3, origin, np.where(planted, origin, -1), np.arange(len(origin)) < 6000
+    )
+    forest, *_ = learn(Rehearsal(table, replace(table, fault=planted * 1), columns, columns), 3, 0)
+    chance = forest.probabilities(clues[:6000], 0)[:, wrong_class]
+    assert np.median(chance[real]) > 0.25 and chance[~real].max() < 0.05

@@ -24,6 +24,7 @@ ROUNDS = 3
 CLEAR, MIN_CLEAR_SHARE = 0.8, 0.25
 # A fault that could be planted fewer times than this is never proposed, such as a wrong class where there is one.
 MIN_PLANTED = 10
+MIN_PLANTED_OF_CLASS = 50
 MAX_LOWERING = 4
 # A given row stops counting as right when its probability of error reaches this.
 DISTRUST = 0.85
@@ -86,6 +87,9 @@ def _learn(
 ) -> tuple[Forest, Array, float]:
     """The forest, how far each given row can be trusted to be right, and how many of them it expects to be wrong."""
     trust, counts = np.ones(table.given.sum()), np.zeros(faults)
+    parts = {fault: [np.ones(len(table), dtype=bool)] for fault in range(1, faults)}
+    if faults == len(FAULTS):
+        parts[FAULTS.index("wrong_class")] = _by_class(table, columns)
     for finished in range(ROUNDS):
         sources = trust if source_trust is None else source_trust
         weights = np.where(table.fault > 0, np.append(sources, 1)[table.source], np.append(trust, 1)[table.origin])
@@ -96,9 +100,9 @@ def _learn(
         fitted = np.bincount(table.fault, weights, faults)
         per_error = (fitted >= MIN_PLANTED) * fitted[0] / np.maximum(fitted, 1) / max(trust.sum(), 1)
         if finished:
-            counts = _real_counts(table, weights, _weighed(p, np.append(1, (counts * per_error)[1:])), CLEAR)
+            counts = _real_counts(table, weights, _weighed(p, np.append(1, (counts * per_error)[1:])), CLEAR, parts)
         else:
-            counts = _real_counts(table, weights, p, None)
+            counts = _real_counts(table, weights, p, None, parts)
         odds, given = np.append(1, (counts * per_error)[1:]), p[table.given]
         if finished:
             odds = _within_counts(odds, given, counts)
@@ -125,17 +129,30 @@ def _grow(table: Table, weights: Array, settings: dict[str, object]) -> "lightgb
     return lightgbm.train(settings, lightgbm.Dataset(table.clues[used], table.fault[used], weight=weights[used]), TREES)
 
 
-def _real_counts(table: Table, weights: Array, p: Array, clear: float | None) -> Array:
+def _by_class(table: Table, columns: list[str]) -> list[Array]:
+    """The rows of each class that has enough planted wrong labels, and those of the rest together.
+
+    People mistake one class for one other, and planting does for all. Over all classes at once, the clearest
+    planted rows would be those of the mistakes that nobody made, and the count would be none.
+    """
+    share = table.clues[:, columns.index("class_share")]
+    classes, planted = np.unique(share[table.fault == FAULTS.index("wrong_class")], return_counts=True)
+    common = classes[planted >= MIN_PLANTED_OF_CLASS]
+    return [*(share == one for one in common), ~np.isin(share, common)]
+
+
+def _real_counts(table: Table, weights: Array, p: Array, clear: float | None, parts: dict[int, list[Array]]) -> Array:
     """How many given rows have each fault: those that show it clearly, over the share of planted rows that do.
 
     Clearly is from the probability `clear`; while `p` is not yet one, it is as clearly as half of the planted.
+    Each fault is counted in each of its `parts` of the rows.
     """
     counts = np.zeros(p.shape[1])
-    for fault in range(1, p.shape[1]):
-        planted = (table.fault == fault) & (weights > 0)
+    for fault, rows in ((fault, rows) for fault, own in parts.items() for rows in own):
+        planted = rows & (table.fault == fault) & (weights > 0)
         if planted.any():
             scores, own = p[planted, fault], weights[planted]
             half, top = np.quantile(scores, [0.5, 1 - MIN_CLEAR_SHARE], weights=own, method="inverted_cdf")
             bar = half if clear is None else min(clear, top)
-            counts[fault] = (p[table.given, fault] >= bar).sum() / np.average(scores >= bar, weights=own)
+            counts[fault] += (p[rows & table.given, fault] >= bar).sum() / np.average(scores >= bar, weights=own)
     return np.maximum(counts, MIN_RATE * table.given.sum())
