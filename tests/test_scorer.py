@@ -159,4 +159,4 @@ def test_a_class_that_is_often_taken_for_one_other_is_not_taken_to_be_sound():
     )
     forest, *_ = learn(Rehearsal(table, replace(table, fault=planted * 1), columns, columns), 3, 0)
     chance = forest.probabilities(clues[:6000], 0)[:, wrong_class]
-    assert np.median(chance[real]) > 0.25 and chance[~real].max() < 0.05
+    assert np.median(chance[real]) > 0.25 and chance[~real].mean() < 0.01
