@@ -221,7 +221,7 @@ def test_apply_refuses_what_could_lose_data_and_a_dry_run_writes_nothing(tmp_pat
     audit_with(data, audit, lambda samples: [proposal(samples[0], 0), proposal(samples[0], 1, score=0.4)])
     before = contents(tmp_path)
     assert main(["apply", str(audit), "--above", "0.5", "--dry-run", "--out", str(tmp_path / "fixed")]) == 0
-    assert "Would change 1 labels" in capsys.readouterr().out
+    assert "Would change 1 label in 1 file" in capsys.readouterr().out
     for out, cause in (
         (data, "inside the dataset"),
         (data / "x", "inside the dataset"),

@@ -14,7 +14,6 @@ from boxaudit_core.records import ERROR_TYPES, Label
 from boxaudit_engine import augmentation
 from boxaudit_engine.detectors.fitted import backbone
 from boxaudit_engine.scorer import calibration
-from boxaudit_engine.scorer.calibration import learn
 from boxaudit_engine.scorer.rehearsal import FAULTS, Rehearsal, Table
 
 
@@ -22,7 +21,7 @@ def mixture(rng, rate):
     """Given rows of which `rate` are wrong, as many planted ones, and one clue that mostly tells them apart."""
     count = 4000
     wrong = np.append(rng.random(count) < rate, np.ones(count, dtype=bool))
-    clues, given = rng.normal(3.5 * wrong, 1)[:, None], np.arange(2 * count) < count
+    clues, given = np.column_stack([rng.normal(3.5 * wrong, 1), np.ones(2 * count)]), np.arange(2 * count) < count
     origin = np.where(given, np.arange(2 * count), -1)
     return Table(clues, (~given).astype(int), rng.integers(3, size=2 * count), origin, origin * 0 - 1, given), wrong
 
@@ -30,7 +29,9 @@ def mixture(rng, rate):
 @pytest.mark.parametrize("rate", [0.0, 0.04, 0.2, 0.5])
 def test_probabilities_follow_the_real_rate_of_errors(rate):
     table, wrong = mixture(np.random.default_rng(0), rate)
-    for forest in calibration.learn(Rehearsal(table, table, ["clue"], ["confidence"]), folds=3, seed=0):
+    columns = ["confidence", "class_share"]
+    *forests, _ = calibration.learn(Rehearsal(table, table, columns, columns), folds=3, seed=0)
+    for forest in forests:
         given = [table.given & (table.fold == fold) for fold in range(3)]
         p = np.concatenate([forest.probabilities(table.clues[rows], fold) for fold, rows in enumerate(given)])
         truth = np.concatenate([wrong[rows] for rows in given])
@@ -157,6 +158,6 @@ def test_a_class_that_is_often_taken_for_one_other_is_not_taken_to_be_sound():
     table = Table(
         clues, planted * wrong_class, origin % 3, origin, np.where(planted, origin, -1), np.arange(len(origin)) < 6000
     )
-    forest, *_ = learn(Rehearsal(table, replace(table, fault=planted * 1), columns, columns), 3, 0)
+    forest, *_ = calibration.learn(Rehearsal(table, replace(table, fault=planted * 1), columns, columns), 3, 0)
     chance = forest.probabilities(clues[:6000], 0)[:, wrong_class]
     assert np.median(chance[real]) > 0.25 and chance[~real].mean() < 0.01

@@ -28,9 +28,8 @@ def assess(dataset: Dataset, duplicates: Duplicates | None, report: Report | Non
     """What cannot be told without the images, or without probabilities, is None."""
     needed, wrong = rates.objects_needed(suppose.recall, suppose.margin), suppose.wrong_classes
     report = report if report and report.method == "calibrated" else None
-    if report and wrong is None:
-        judged = sum(slices.judged_counts(report, dataset).values())
-        wrong = sum(proposal.score for proposal in report.queue("wrong_class")) / max(judged, 1)
+    if report and wrong is None and (judged := sum(slices.judged_counts(report, dataset).values())):
+        wrong = sum(proposal.score for proposal in report.queue("wrong_class")) / judged
     return {
         "leakage": duplicates and [asdict(leak) for leak in duplicates.leaks()],
         "conflicting_duplicates": duplicates and [asdict(conflict) for conflict in duplicates.conflicts()],
