@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -87,7 +87,7 @@ class FittedDetector:
     def _extract(self, subjects: Sequence[Subject], cache: DiskCache, progress: Progress) -> None:
         """Into the cache, in batches of one shape. Some are decoded while another is in the networks."""
         by_grid, size = defaultdict(list), hardware.batch_size()
-        for subject in (subject for subject in subjects if self._key(subject) not in cache):
+        for subject in (subject for subject in _distinct(subjects) if self._key(subject) not in cache):
             by_grid[backbone.grid(subject.size_wh, self.side)].append(subject)
 
         def store(batch: list[Subject]) -> list[Subject]:
@@ -110,6 +110,10 @@ class FittedDetector:
         return f"{subject.digest}-{self.side}-{self._projection.digest[:24]}-{backbone.identity()}"
 
 
+def _distinct(subjects: Iterable[Subject]) -> list[Subject]:
+    return list({subject.digest: subject for subject in subjects}.values())
+
+
 def _raw_maps(batch: Sequence[Subject], side: int) -> list[dict[str, torch.Tensor]]:
     grid_wh = backbone.grid(batch[0].size_wh, side)
     decoded = [images.decode(subject.content, at_least=max(grid_wh) * backbone.CELL) for subject in batch]
@@ -118,7 +122,8 @@ def _raw_maps(batch: Sequence[Subject], side: int) -> list[dict[str, torch.Tenso
 
 def _projection(examples: Sequence[Example], side: int, cache: DiskCache, progress: Progress) -> Projection:
     """Fitted on images chosen by content alone, so that cached features outlast any edit to the labels."""
-    chosen = sorted((example.subject for example in examples), key=lambda subject: subject.digest)[:PROJECTION_IMAGES]
+    subjects = _distinct(example.subject for example in examples)
+    chosen = sorted(subjects, key=lambda subject: subject.digest)[:PROJECTION_IMAGES]
 
     def compute() -> dict[str, Array]:
         maps = (_raw_maps([subject], side)[0] for subject in progress.over(chosen, "Sampling features"))
