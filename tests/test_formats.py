@@ -189,3 +189,17 @@ def test_readers_agree_with_what_another_library_writes(shapes, tmp_path):
         dataset = read_dataset(tmp_path / format, shapes[0])
         assert dataset.format == format
         assert boxes(dataset) == [(name, pytest.approx(box, abs=0.01)) for name, box in boxes(original)]
+
+
+@pytest.mark.parametrize("layout", ["one file", "a file for each clip"])
+def test_frames_that_share_their_names_go_to_their_own_clip(tmp_path, layout):
+    clips = [f"{split}/{clip}" for split in ("train", "val") for clip in ("1", "2", "x")]
+    frames = [f"{clip}/img/{frame}.jpg" for clip in clips for frame in (1, 2)]
+    if layout == "one file":
+        listed = [{"id": id, "file_name": f"D:/export/{frame}"} for id, frame in enumerate(frames)]
+        labels = {"labels.json": coco([{"image_id": 0}], listed)}
+    else:
+        listed = [{"id": 7, "file_name": "1.jpg"}, {"id": 8, "file_name": "2.jpg"}]
+        labels = {f"{clip}/boxes/labels.json": coco(images=listed) for clip in clips}
+    dataset = read_dataset(write(tmp_path, labels | dict.fromkeys(frames)))
+    assert [sample.path for sample in dataset.samples] == [tmp_path / frame for frame in frames]

@@ -23,8 +23,9 @@ from boxaudit_core import geometry, groups, images
 from boxaudit_core.decisions import Decision, DecisionSchema, not_rejected
 from boxaudit_core.errors import ImageError, ServiceError
 from boxaudit_core.formats import label_studio as export
+from boxaudit_core.formats.image_finder import ImageFinder
 from boxaudit_core.formats.label_studio import Record
-from boxaudit_core.formats.source import ImageFinder, images_below
+from boxaudit_core.formats.source import images_below
 from boxaudit_core.progress import Progress
 from boxaudit_core.records import Proposal, Size
 

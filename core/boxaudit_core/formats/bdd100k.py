@@ -6,7 +6,8 @@ from typing import Any
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, plain_id, tags_in
-from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
+from boxaudit_core.formats.image_finder import ImageFinder
+from boxaudit_core.formats.source import Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
 CORNERS = ("x1", "y1", "x2", "y2")

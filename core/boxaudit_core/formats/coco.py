@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, declared_size, plain_id, tags_in
-from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
+from boxaudit_core.formats.image_finder import ImageFinder
+from boxaudit_core.formats.source import Source, images_below, read_json, split_in
 from boxaudit_core.geometry import NO_BOX, from_xywh, hull
 from boxaudit_core.masks import mask_text
 from boxaudit_core.records import Box, Dataset, Label, LabelId

@@ -9,7 +9,8 @@ from xml.etree.ElementTree import Element
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, declared_size, tags_in
-from boxaudit_core.formats.source import ImageFinder, Source, images_below, split_in
+from boxaudit_core.formats.image_finder import ImageFinder
+from boxaudit_core.formats.source import Source, images_below, split_in
 from boxaudit_core.records import Dataset, Label, Size, Tags
 
 CORNERS = ("xtl", "ytl", "xbr", "ybr")

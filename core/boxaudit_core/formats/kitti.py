@@ -6,7 +6,8 @@ from pathlib import Path
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder
-from boxaudit_core.formats.source import ImageFinder, Source, images_below, numbered_lines, split_in
+from boxaudit_core.formats.image_finder import ImageFinder
+from boxaudit_core.formats.source import Source, images_below, numbered_lines, split_in
 from boxaudit_core.records import ANY_CLASS, Dataset, Label
 
 _NUMBER = r"[ \t]+(?:[-+]?[\d.]+(?:[eE][-+]?\d+)?|nan|inf)"

@@ -9,7 +9,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import DatasetError, ImageError
 from boxaudit_core.formats.builder import Builder, plain_id, tags_in
-from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_json, split_in
+from boxaudit_core.formats.image_finder import ImageFinder
+from boxaudit_core.formats.source import Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
 SIDES, BOX_TYPES, CLASS_KEYS = (

@@ -12,7 +12,8 @@ import numpy as np
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats import coco, yolo
-from boxaudit_core.formats.source import ImageFinder, Source, files_below, numbered_lines, read_json, read_names
+from boxaudit_core.formats.image_finder import ImageFinder
+from boxaudit_core.formats.source import Source, files_below, numbered_lines, read_json, read_names
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import Dataset
 

@@ -1,11 +1,8 @@
-"""Where a dataset's files are, and which image on disk a label file means."""
+"""Where a dataset's files are, and reading them."""
 
 import json
 import os
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,54 +52,6 @@ class Source:
         return Path(os.path.relpath(image, self.image_root)).as_posix()
 
 
-class ImageFinder:
-    """Matches the paths in label files to images, whatever their case, slashes or leading folders."""
-
-    def __init__(self, images: Iterable[Path]) -> None:
-        self.images = list(images)
-        self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for image in self.images:
-            self._by_stem[_folded(image.stem)].append(image)
-
-    def find_all(self, wanted: Sequence[tuple[str, Path]]) -> list[Path | None]:
-        """The image for each (path as written, label file), if just one fits best.
-
-        An image goes only to the best of the paths that fit it, so that the labels of a lost
-        val/1.jpg never land on train/1.jpg.
-        """
-        if not self.images:
-            return [None] * len(wanted)
-        matches = [self._find(name, label_file) for name, label_file in wanted]
-        best: dict[Path | None, tuple[int, ...]] = {}
-        for image, fit in matches:
-            best[image] = max(best.get(image, fit), fit)
-        return [image if fit == best[image] else None for image, fit in matches]
-
-    def _find(self, name: str, label_file: Path) -> tuple[Path | None, tuple[int, ...]]:
-        *folders, base = name.replace("\\", "/").split("/")
-        stems = {_folded(base), _folded(base.rpartition(".")[0] or base)}
-        candidates = [image for stem in stems for image in self._by_stem.get(stem, [])]
-        if not candidates:
-            return None, ()
-        hints = {_folded(word) for word in (*label_file.parent.parts, *label_file.stem.split("_"))}
-        fits = {
-            image: (
-                _shared_tail(folders, image.parent.parts),
-                _folded(image.name) == _folded(base),
-                _folded(image.stem) == _folded(base),
-                len(hints.intersection(map(_folded, image.parent.parts))),
-                image.name == base,
-                # Segmentation masks share their photograph's stem.
-                not is_mask(image),
-                image.parent == label_file.parent.joinpath(*folders),
-            )
-            for image in candidates
-        }
-        best = max(fits.values(), default=())
-        winners = [image for image, fit in fits.items() if fit == best]
-        return (winners[0] if len(winners) == 1 else None), best
-
-
 def files_below(folder: Path) -> list[Path]:
     """Every file in a steady order, less hidden ones and what archivers and editors leave behind."""
     files, visited = [], set()
@@ -124,10 +73,6 @@ def images_below(folder: Path) -> list[Path]:
 def normal(path: Path) -> Path:
     """With no "..", and its links as they are."""
     return Path(os.path.normpath(path))
-
-
-def is_mask(image: Path) -> bool:
-    return bool(re.search("mask|segment", image.parent.name, re.IGNORECASE))
 
 
 def split_in(path: str) -> str | None:
@@ -176,12 +121,3 @@ def read_names(file: Path) -> tuple[str, ...]:
             by_number = {int(key): str(name) for key, name in names.items()}
             return tuple(by_number.get(number, "") for number in range(max(by_number) + 1))
     raise DatasetError(f"{file.name} needs `names`: a list, or a mapping from class number to name.")
-
-
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
-
-
-def _shared_tail(a: Sequence[str], b: Sequence[str]) -> int:
-    pairs = list(zip(reversed(a), reversed(b), strict=False))
-    return next((count for count, (x, y) in enumerate(pairs) if _folded(x) != _folded(y)), len(pairs))

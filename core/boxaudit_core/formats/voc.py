@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 
 from boxaudit_core import geometry
 from boxaudit_core.formats.builder import Builder, declared_size, tags_in
-from boxaudit_core.formats.source import ImageFinder, Source, images_below, read_text, split_in
+from boxaudit_core.formats.image_finder import ImageFinder
+from boxaudit_core.formats.source import Source, images_below, read_text, split_in
 from boxaudit_core.records import Dataset, Label, Tags
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -10,8 +10,8 @@ from typing import Any
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder
+from boxaudit_core.formats.image_finder import ImageFinder
 from boxaudit_core.formats.source import (
-    ImageFinder,
     Source,
     files_below,
     images_below,
