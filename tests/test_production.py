@@ -104,7 +104,8 @@ def test_a_reviewer_does_not_wait_for_a_batch(service, queries):
 def test_sigterm_finishes_what_is_in_flight_and_leaves_no_process(service, queries):
     (url, process), body = service, json.dumps(*unseen(queries[:1], b"slow")).encode()
     family = psutil.Process(process.pid).children(recursive=True)
-    head = f"POST /v1/inspect HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
+    head = "POST /v1/inspect HTTP/1.1\r\nHost: localhost\r\n"
+    head += f"Authorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
     with ThreadPoolExecutor() as pool, socket.create_connection(("127.0.0.1", httpx.URL(url).port), 60) as uploading:
         uploading.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body[:100])
         batch = pool.submit(post, url, {"items": unseen(queries[:24], b"stopping")}, "/v1/inspect/batch")
