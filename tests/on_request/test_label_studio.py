@@ -124,7 +124,10 @@ def test_a_wrong_label_gets_a_proposal_that_goes_when_it_is_fixed_or_dismissed(
             by_suspicion = api.get("/api/tasks/", params={"project": project, "query": query}).json()["tasks"]
             assert by_suspicion[-1]["id"] == sound and by_suspicion[1]["predictions_score"] > 0.5
 
-            page.goto(f"/projects/{project}/data?task={edited}")
+            # The list first: on a busy machine, a link straight to a task can leave a project's first visit half drawn.
+            page.goto(f"/projects/{project}/data")
+            page.locator(".lsf-table-row img").first.wait_for(timeout=60_000)
+            page.goto(f"{page.url}&task={edited}")
             page.get_by_text("boxaudit", exact=True).last.click(timeout=60_000)
             page.locator(".lsf-outliner-item").first.click()
             expect(page.get_by_text(f"Change it to {first.category}. Labelled {wrong}").first).to_be_visible()
