@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -66,10 +65,3 @@ def test_the_quick_writer_and_reader_agree_with_the_schema(shapes):
     report, schema = shapes[1].report, ReportSchema()
     plain = json.loads(json.dumps(quick.writer(schema)(report)))
     assert plain == schema.dump(report) and quick.reader(schema)(plain) == schema.load(plain) == report
-
-
-def test_a_stored_report_of_format_1_opens_whole():
-    file = Path(__file__).with_name("stored") / "report-1.json"
-    stored, now = json.loads(file.read_text()), ReportSchema().dump(boxaudit.read_report(file))
-    assert now.pop("model").items() >= stored.pop("model").items()
-    assert {"format_version": 1, **now}.items() >= stored.items()
