@@ -8,8 +8,8 @@ import numpy as np
 
 import boxaudit
 from boxaudit_core.records import Dataset, Label, Report
-from boxaudit_engine import fitting
-from boxaudit_engine.quality import class_quality
+from boxaudit_engine.model import fitting
+from boxaudit_engine.model.quality import class_quality
 from detections import out_of_fold
 
 ACCEPTED = 0.5

@@ -13,7 +13,7 @@ import numpy as np
 
 import boxaudit
 from boxaudit_core.formats import read_dataset
-from boxaudit_engine.quality import class_quality
+from boxaudit_engine.model.quality import class_quality
 from detections import out_of_fold
 
 TRAIN_IMAGES, TEST_IMAGES = 15_000, 1000

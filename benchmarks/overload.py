@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import psutil
 
-from boxaudit_core.formats.source import images_below
+from boxaudit_core.formats.files import images_below
 from timing import listening, seconds
 
 LABELS = '[{"id": 1, "category": "fish", "bbox": [100, 100, 200, 150]}]'

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from boxaudit_core import geometry, noise
+from boxaudit_core import geometry
+from boxaudit_core.noise import recipes
 from boxaudit_core.records import Dataset
 
 RECIPES = ("lookalike", "side", "double", "merge")
@@ -19,7 +20,7 @@ def plant_human_errors(dataset: Dataset, rate: float, seed: int, out: Path) -> N
     areas, all_classes = geometry.area(np.concatenate(boxes)), np.concatenate(classes)
     typical = np.array([np.log(np.median(areas[all_classes == index])) for index in range(len(names))])
     nearest = (np.abs(typical[:, None] - typical) + 99 * np.eye(len(names))).argmin(1)
-    population = noise.Population(np.zeros((0, 4)), np.zeros(0), np.eye(len(names))[nearest])
+    population = recipes.Population(np.zeros((0, 4)), np.zeros(0), np.eye(len(names))[nearest])
     share, small = rate / (len(RECIPES) + 1), np.quantile(areas, 1 / 3)
 
     def xywh(box: np.ndarray) -> list[float]:
@@ -30,7 +31,7 @@ def plant_human_errors(dataset: Dataset, rate: float, seed: int, out: Path) -> N
         left_out = (geometry.area(xyxy) <= small) & (rng.random(len(xyxy)) < 3 * share)
         wrong = [("missing", None, xyxy[i], xyxy[i], kinds[i]) for i in np.flatnonzero(left_out)]
         xyxy, kinds = xyxy[~left_out], kinds[~left_out]
-        planted = noise.plant(xyxy, kinds, sample.size_wh, dict.fromkeys(RECIPES, share), population, rng)
+        planted = recipes.plant(xyxy, kinds, sample.size_wh, dict.fromkeys(RECIPES, share), population, rng)
         for i in rng.permutation(len(planted.xyxy)):
             id, source = len(annotations), planted.source[i]
             annotations.append(
@@ -42,7 +43,7 @@ def plant_human_errors(dataset: Dataset, rate: float, seed: int, out: Path) -> N
                 }
             )
             if recipe := planted.recipes[i]:
-                wrong.append((noise.TYPE_OF[recipe], id, planted.xyxy[i], xyxy[source], kinds[source]))
+                wrong.append((recipes.TYPE_OF[recipe], id, planted.xyxy[i], xyxy[source], kinds[source]))
         errors += [
             {"type": kind, "image": sample.name, "annotation_id": id, "bbox": xywh(box)}
             | {"true_bbox": xywh(true_box), "true_category": names[true_class]}

@@ -23,8 +23,8 @@ from PIL import Image
 import boxaudit
 from boxaudit_core import rules
 from boxaudit_core.formats import read_dataset
+from boxaudit_core.protocol import QuerySchema
 from boxaudit_core.records import Query, Thresholds
-from boxaudit_core.schemas import QuerySchema
 from synthetic import labels_and_results
 from timing import command, listening, median_seconds, seconds
 
@@ -61,10 +61,10 @@ def _against_b(work: str, taken: float, target: str, options: argparse.Namespace
 def baseline(options: argparse.Namespace) -> Iterator[Row]:
     import torch
 
-    from boxaudit_engine import fitting
     from boxaudit_engine.detectors.mmdetection import blueprint
     from boxaudit_engine.detectors.mmdetection.detector import MMDetectionDetector
     from boxaudit_engine.inspector import Inspector
+    from boxaudit_engine.model import fitting
 
     plan = blueprint.read_config(Path(__file__).with_name("configs") / "paper_cascade.py")
     from mmdet.structures import DetDataSample

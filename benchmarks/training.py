@@ -8,8 +8,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-from boxaudit_engine.detectors.fitted.backbone import RESNET
-from boxaudit_engine.detectors.hardware import reduced_precision
+from boxaudit_engine.backbones.features import RESNET
+from boxaudit_engine.backbones.hardware import reduced_precision
 from boxaudit_engine.detectors.mmdetection.compatibility import prepare
 
 BATCH, RATE = 2, 8e-4

@@ -25,7 +25,7 @@ class Absent:
         if name in {}:
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, Absent())
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 sys.exit(main())
 """
 

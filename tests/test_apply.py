@@ -12,11 +12,11 @@ from PIL import Image
 
 import boxaudit
 from audits import audit_with, proposal
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 from boxaudit.datasets.applying import CHANGES
 from boxaudit_core import rules
 from boxaudit_core.formats import read_dataset
-from boxaudit_core.patching.json_text import JsonText
+from boxaudit_core.formats.text.json_text import JsonText
 from test_formats import coco, write
 from test_more_formats import bdd, cvat, cvat_image, labelme, result, task
 

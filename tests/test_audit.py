@@ -11,12 +11,12 @@ from PIL import Image
 
 import boxaudit
 from boxaudit import extras
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 from boxaudit.experiments import demo
 from boxaudit_core import geometry
 from boxaudit_core.records import Label, Query
-from boxaudit_engine import fitting
 from boxaudit_engine.detectors.fitted import training
+from boxaudit_engine.model import fitting
 from conftest import without
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J\n::error::x"

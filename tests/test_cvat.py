@@ -14,9 +14,9 @@ from cvat_sdk.api_client import ApiClient, Configuration, models
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 from boxaudit.experiments import demo
-from boxaudit_core.decisions import read_decisions
+from boxaudit_core.corrections.decisions import read_decisions
 
 SDK, FIRST_FRAME = ApiClient(), 10
 ROUTES = {

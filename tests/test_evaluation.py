@@ -12,22 +12,24 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
 
 import boxaudit
-from boxaudit.cli import main
-from boxaudit_core import geometry, metrics, simulation
+from boxaudit.cli.main import main
+from boxaudit.experiments.glyph_files import read_glyphs
+from boxaudit_core import geometry
 from boxaudit_core.formats import read_dataset
-from boxaudit_core.glyphs import read_glyphs
-from boxaudit_core.metrics import Guess
+from boxaudit_core.noise import simulation
 from boxaudit_core.records import PAPER_THRESHOLDS, Dataset, KnownError, Label, Sample, Thresholds, Truth
-from boxaudit_engine import baselines, losses
+from boxaudit_core.statistics import ranking
+from boxaudit_core.statistics.ranking import Guess
 from boxaudit_engine.detectors.matched import MatchedView
 from boxaudit_engine.evidence import Targets
+from boxaudit_engine.methods import baselines, loss
 from test_formats import coco, write
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.booleans()), min_size=2, max_size=30), st.integers(0, 3))
 def test_the_measures_are_scikit_learns_with_unproposed_errors_ranked_last(rows, unproposed):
     scores, hits = map(np.array, zip(*sorted([*rows, (3, True), (2, False)], reverse=True), strict=True))
-    ours = metrics.Ranking(scores.astype(float), hits, hits.sum() + unproposed).measures(5)
+    ours = ranking.Ranking(scores.astype(float), hits, hits.sum() + unproposed).measures(5)
     truth, values = np.append(hits, [1] * unproposed), np.append(scores, [-1] * unproposed)
     precision, recall, thresholds = precision_recall_curve(truth, values)
     f1 = (2 * precision * recall / np.maximum(precision + recall, 1e-12))[:-1][thresholds >= 0]
@@ -40,9 +42,9 @@ def test_an_error_is_credited_once_by_overlap_or_by_id():
     truth = Truth((KnownError("spurious", "a", here, 1), KnownError("missing", "a", there)))
     guesses = [Guess("a", 2, here, 9, None), Guess("a", "1", here, 8, None), Guess("b", None, there, 7, None)]
     guesses += [Guess("a", None, (52, 52, 62, 62), 6, None), Guess("a", None, there, 5, None)]
-    assert metrics.judge(guesses, truth, "overlap", 0.3).found.tolist() == ["spurious", "", "", "missing", ""]
-    assert metrics.judge(guesses, truth, "id", 0.3).found.tolist() == ["", "spurious", "", "missing", ""]
-    assert metrics.judge(guesses, truth, "id", 0.5).ranking("missing").hits.tolist() == [False, False, False, True]
+    assert ranking.judge(guesses, truth, "overlap", 0.3).found.tolist() == ["spurious", "", "", "missing", ""]
+    assert ranking.judge(guesses, truth, "id", 0.3).found.tolist() == ["", "spurious", "", "missing", ""]
+    assert ranking.judge(guesses, truth, "id", 0.5).ranking("missing").hits.tolist() == [False, False, False, True]
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0, 0.04, 0.2, 0.58, 1]))
@@ -103,7 +105,7 @@ def test_the_baselines_and_thresholds_by_hand():
     assert scores(baselines.by_detection_score) == pytest.approx({20: 0.7, 40: 0.4, 0: 0})
     assert scores(baselines.by_entropy) == pytest.approx({20 * i: -(p[i] * np.log(p[i])).sum() for i in range(3)})
     assert scores(baselines.by_probability_differential) == pytest.approx({20: 0.8, 0: 0.075})
-    kept = (losses.inspect_losses(view, labels, Thresholds(*given)) for given in ((), (0.1,), (0.1, 0.5)))
+    kept = (loss.inspect_losses(view, labels, Thresholds(*given)) for given in ((), (0.1,), (0.1, 0.5)))
     assert [len(boxes) for boxes in kept] == [3, 4, 2]
 
 

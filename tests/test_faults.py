@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import boxaudit
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 from conftest import wait_until
 
 

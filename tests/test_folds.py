@@ -10,14 +10,16 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from boxaudit.experiments import demo
-from boxaudit_core import groups, likeness
+from boxaudit_core.duplicates import fingerprints, similarity
+from boxaudit_core.duplicates.index import DuplicateIndex
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import Query
-from boxaudit_engine import fitting, folds
+from boxaudit_core.runtime import hashing
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.fitted import detector, training
 from boxaudit_engine.inspector import Inspector
+from boxaudit_engine.model import fitting, folds
 
 
 def scene(seed):
@@ -54,20 +56,22 @@ def surface(seed):
     ids=lambda value: value[0] if isinstance(value, tuple) else None,
 )
 def test_near_duplicates_come_from_names_and_content(first, second, linked):
-    prints = [groups.fingerprint(name, jpeg(image)) for name, image in (first, second)]
-    assert groups.Index(prints).groups().tolist() == [0, 0 if linked else 1]
+    prints = [fingerprints.fingerprint(name, jpeg(image)) for name, image in (first, second)]
+    assert DuplicateIndex(prints).groups().tolist() == [0, 0 if linked else 1]
 
 
 def test_a_pattern_groups_by_what_it_captures():
-    prints = [groups.fingerprint(name, jpeg(scene(i))) for i, name in enumerate(["p1-a.jpg", "p2-a.jpg", "p1-b.jpg"])]
-    assert groups.Index(prints, r"p(\d+)-.").groups().tolist() == [0, 1, 0]
+    prints = [
+        fingerprints.fingerprint(name, jpeg(scene(i))) for i, name in enumerate(["p1-a.jpg", "p2-a.jpg", "p1-b.jpg"])
+    ]
+    assert DuplicateIndex(prints, r"p(\d+)-.").groups().tolist() == [0, 1, 0]
 
 
 @given(st.lists(st.integers(1, 5), min_size=6, max_size=12), st.integers(0, 99))
 def test_a_group_stays_in_one_fold_and_every_fold_gets_images(sizes, seed):
     rng, videos = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
     prints = [
-        groups.Fingerprint(f"v{video}.mp4_{i}.jpg", f"{i:x}", rng.integers(256, size=(likeness.THUMBNAIL,) * 2))
+        fingerprints.Fingerprint(f"v{video}.mp4_{i}.jpg", f"{i:x}", rng.integers(256, size=(similarity.THUMBNAIL,) * 2))
         for i, video in enumerate(videos)
     ]
     assigned, _ = folds.assign(prints, rng.integers(3, size=(len(prints), 2)), None, seed)
@@ -76,13 +80,13 @@ def test_a_group_stays_in_one_fold_and_every_fold_gets_images(sizes, seed):
 
 
 def test_one_long_video_is_cut_into_stretches_with_a_warning():
-    prints = [groups.fingerprint(f"frame_{i}.jpg", jpeg(scene(i))) for i in range(12)]
+    prints = [fingerprints.fingerprint(f"frame_{i}.jpg", jpeg(scene(i))) for i in range(12)]
     assigned, warnings = folds.assign(prints, np.ones((12, 1)), None, 0)
     assert np.flatnonzero(np.diff(assigned.of_image)).tolist() == [3, 7] and "one scene" in warnings[0]
 
 
 def test_copies_of_one_image_are_refused():
-    prints = [groups.fingerprint(f"{i}.jpg", jpeg(scene(0), 60 + i)) for i in range(12)]
+    prints = [fingerprints.fingerprint(f"{i}.jpg", jpeg(scene(0), 60 + i)) for i in range(12)]
     with pytest.raises(DatasetError, match="copies of each other"):
         folds.assign(prints, np.ones((12, 1)), None, 0)
 
@@ -110,7 +114,7 @@ def test_no_image_is_judged_by_a_head_that_trained_on_it_or_on_a_near_duplicate(
         coco["annotations"] += [a | {"image_id": name} for a in coco["annotations"] if a["image_id"] == image["id"]]
     (tmp_path / "labels.json").write_text(json.dumps(coco))
     dataset = read_dataset(tmp_path)
-    family_of = {groups.digest(sample.path.read_bytes()): family[sample.name] for sample in dataset.samples}
+    family_of = {hashing.digest(sample.path.read_bytes()): family[sample.name] for sample in dataset.samples}
 
     calls, real_maps, real_scene = [], detector.FittedDetector._maps, detector.Head.scene
 
@@ -136,7 +140,7 @@ def test_no_image_is_judged_by_a_head_that_trained_on_it_or_on_a_near_duplicate(
         inspector.inspect(Query(sample.path.read_bytes(), sample.labels, sample.name))
     for sample in dataset.samples[:12]:
         unseen = jpeg(Image.open(sample.path).resize((200, 200)), 70)
-        family_of[groups.digest(unseen)] = family[sample.name]
+        family_of[hashing.digest(unseen)] = family[sample.name]
         inspector.inspect(Query(unseen, (), "upload.jpg"))
     judged = {(head, image) for head, image, _ in calls}
     assert len(judged) == 24 and not judged & trained
@@ -160,9 +164,9 @@ def test_the_cache_stays_within_its_limit_and_heals(tmp_path):
 
 def test_hashing_finds_the_copies_that_comparing_all_pairs_does(monkeypatch):
     rng = np.random.default_rng(0)
-    originals = rng.integers(40, 200, (600, likeness.THUMBNAIL, likeness.THUMBNAIL))
+    originals = rng.integers(40, 200, (600, similarity.THUMBNAIL, similarity.THUMBNAIL))
     copies = np.rot90(originals[:200], 1, (1, 2)) + rng.integers(-25, 25, (200, *originals.shape[1:]))
-    prints = [groups.Fingerprint(f"{n}x", str(n), one) for n, one in enumerate([*originals, *copies])]
-    exact = groups.Index(prints).groups().tolist()
-    monkeypatch.setattr(likeness, "ALL_PAIRS_UP_TO", 0)
-    assert groups.Index(prints).groups().tolist() == exact == [*range(600), *range(200)]
+    prints = [fingerprints.Fingerprint(f"{n}x", str(n), one) for n, one in enumerate([*originals, *copies])]
+    exact = DuplicateIndex(prints).groups().tolist()
+    monkeypatch.setattr(similarity, "ALL_PAIRS_UP_TO", 0)
+    assert DuplicateIndex(prints).groups().tolist() == exact == [*range(600), *range(200)]

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from torchvision import ops
 
-from boxaudit_core import geometry, noise
+from boxaudit_core import geometry
+from boxaudit_core.noise import recipes
 
 corner, side = st.floats(0, 100), st.floats(1, 60)
 boxes = st.lists(st.tuples(corner, corner, side, side).map(geometry.from_xywh), max_size=12).map(geometry.stack)
@@ -39,12 +40,12 @@ def test_a_box_follows_its_pixels_through_each_exif_orientation(orientation):
     assert geometry.oriented((5, 10, 25, 18), (60, 40), orientation) == ImageOps.exif_transpose(image).getbbox()
 
 
-@given(boxes, st.sampled_from(list(noise.TYPE_OF)), st.integers(0, 99))
+@given(boxes, st.sampled_from(list(recipes.TYPE_OF)), st.integers(0, 99))
 def test_each_recipe_plants_what_it_says(xyxy, recipe, seed):
     rng = np.random.default_rng(seed)
     classes = rng.integers(2, size=len(xyxy))
-    population = noise.Population(np.array([[0.8, 0.8, 0.9, 0.9]]), np.array([1]), np.ones((3, 3)))
-    planted = noise.plant(xyxy, classes, (200, 200), {recipe: 0.5}, population, rng)
+    population = recipes.Population(np.array([[0.8, 0.8, 0.9, 0.9]]), np.array([1]), np.ones((3, 3)))
+    planted = recipes.plant(xyxy, classes, (200, 200), {recipe: 0.5}, population, rng)
     wrong = planted.recipes != ""
     overlap = geometry.paired_iou(planted.xyxy, xyxy[planted.source])
     same_class = planted.classes == classes[planted.source]
@@ -53,9 +54,9 @@ def test_each_recipe_plants_what_it_says(xyxy, recipe, seed):
     assert not set(planted.dropped) & set(planted.source)
     extra = {"spawn": 1, "double": 1, "merge": -1}.get(recipe, 0) * wrong.sum()
     assert len(planted.xyxy) == len(xyxy) - len(planted.dropped) + extra
-    if noise.TYPE_OF[recipe] == "wrong_class":
+    if recipes.TYPE_OF[recipe] == "wrong_class":
         assert not same_class[wrong].any()
-    if noise.TYPE_OF[recipe] == "misplaced":
+    if recipes.TYPE_OF[recipe] == "misplaced":
         assert (overlap[wrong] <= 0.7001).all() and (overlap[wrong] >= (0.2 if recipe == "merge" else 0.4)).all()
     if recipe == "spawn":
         assert (geometry.iou(planted.xyxy[wrong], xyxy) < 0.3).all()

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torchvision.ops import roi_align
 
-from boxaudit_engine import losses
-from boxaudit_engine.detectors.fitted.backbone import CHANNELS
+from boxaudit_engine.backbones.features import CHANNELS
 from boxaudit_engine.detectors.fitted.network import Head, pool
 from boxaudit_engine.detectors.fitted.view import FittedView
 from boxaudit_engine.evidence import FirstStage, SecondStage, Targets
+from boxaudit_engine.methods import loss
 
 
 def test_an_injected_label_gets_all_four_terms():
@@ -26,7 +26,7 @@ def test_an_injected_label_gets_all_four_terms():
     view = FittedView(head, {level: np.zeros((n, n, CHANNELS[level]), np.float16) for level, n in cells.items()})
 
     # Centred on the anchor at (60, 60), 50 px wide and 40 high.
-    boxes = losses.label_losses(view, Targets(np.array([[35.0, 40, 85, 80]]), np.array([1])))
+    boxes = loss.label_losses(view, Targets(np.array([[35.0, 40, 85, 80]]), np.array([1])))
 
     def smooth_l1(error):
         return abs(error) - 1 / 18
@@ -55,7 +55,7 @@ class Scripted:
 
 def test_both_suppressions_keep_the_highest_loss():
     labels = Targets(np.array([[80.0, 80, 90, 90], [81, 80, 91, 90]]), np.zeros(2, dtype=int))
-    boxes = losses.inspect_losses(Scripted(), labels)
+    boxes = loss.inspect_losses(Scripted(), labels)
     assert (boxes.xyxy[:, 0].tolist(), boxes.target.tolist()) == ([1, 81], [-1, 1])
     assert boxes.total.tolist() == pytest.approx([3.5, 2.2])
 

@@ -13,20 +13,20 @@ import torch
 from PIL import Image
 
 import boxaudit
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 from boxaudit.experiments import demo
 from boxaudit_core.formats import read_dataset
+from boxaudit_core.protocol import QuerySchema
 from boxaudit_core.records import METHODS, Query
-from boxaudit_core.schemas import QuerySchema
-from boxaudit_engine import losses
 from boxaudit_engine.detectors.class_match import ClassMatch
 from boxaudit_engine.detectors.mmdetection import blueprint
 from boxaudit_engine.detectors.mmdetection.checkpoint import read_checkpoint
 from boxaudit_engine.detectors.mmdetection.detector import MMDetectionDetector
-from boxaudit_engine.detectors.mmdetection.view import MMDetectionView, Scene
+from boxaudit_engine.detectors.mmdetection.view import FeatureMaps, MMDetectionView
 from boxaudit_engine.detectors.two_stage import IGNORED
-from boxaudit_engine.evidence import Subject, Targets
+from boxaudit_engine.evidence import ImageRef, Targets
 from boxaudit_engine.inspector import Inspector
+from boxaudit_engine.methods import loss
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 CASCADE, FASTER = "cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco.py", "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
@@ -59,7 +59,7 @@ def view_and_inputs(detector):
     network = detector.network
     inputs, canvas_hw = detector.inputs(Image.fromarray(PIXELS))
     levels = network.extract_feat(inputs)
-    scene = Scene(levels, *network.rpn_head(levels), canvas_hw, tuple(inputs.shape[2:]))
+    scene = FeatureMaps(levels, *network.rpn_head(levels), canvas_hw, tuple(inputs.shape[2:]))
     return MMDetectionView(network, detector.classes, scene, canvas_hw[::-1]), inputs, canvas_hw
 
 
@@ -143,7 +143,7 @@ def test_the_papers_backbones_load_from_a_checkpoint_and_give_every_term(tmp_pat
     torch.save({"state_dict": random_detector(config).network.state_dict()}, tmp_path / "weights.pth")
     detector = MMDetectionDetector.open(config, tmp_path / "weights.pth", None, {}, None)
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
-    terms = losses.label_losses(detector.view(Subject("a", tmp_path / "a.png", "0", (150, 120)), 0), LABELS).terms
+    terms = loss.label_losses(detector.view(ImageRef("a", tmp_path / "a.png", "0", (150, 120)), 0), LABELS).terms
     assert detector.classes.ours[0] == "person" and terms.shape == (3, 4) and np.isfinite(terms).all()
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_masks
 
-from boxaudit_core import masks
 from boxaudit_core.formats import read_dataset
+from boxaudit_core.geometry import masks
 from test_formats import BOX, boxes, codes, write
 
 KITTI = "cat 0.00 0 -1.5 10 20 50 60 1.5 1.6 3.9 1 2 30 0.5"

@@ -1,7 +1,7 @@
 import pytest
 
 import boxaudit
-from boxaudit_core.policy import Policy
+from boxaudit_core.corrections.policy import Policy
 from boxaudit_core.records import Inspection, Loss, Proposal, Suggestion
 
 POLICY = """

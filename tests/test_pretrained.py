@@ -18,7 +18,7 @@ from transformers import (
 import boxaudit
 from boxaudit.experiments import demo
 from boxaudit_engine.detectors.pretrained import PretrainedDetector
-from boxaudit_engine.evidence import Subject
+from boxaudit_engine.evidence import ImageRef
 
 DETR = "facebook/detr-resnet-50"
 
@@ -106,8 +106,8 @@ def test_a_detector_that_scores_each_class_apart_is_read_as_its_processor_reads_
     (theirs,) = processor.post_process_object_detection(outputs, 0, [(300, 400)], top_k=1)
 
     detector = PretrainedDetector(str(tmp_path), None, {}, None)
-    found = detector.view(Subject("", portraits / "0.jpg", "", (400, 300)), 0).read(theirs["boxes"].detach().numpy())
-    assert found.foreground == pytest.approx(theirs["scores"].tolist(), abs=0.01) and found.fit > 0.99
+    found = detector.view(ImageRef("", portraits / "0.jpg", "", (400, 300)), 0).read(theirs["boxes"].detach().numpy())
+    assert found.foreground == pytest.approx(theirs["scores"].tolist(), abs=0.01) and found.predicted_iou > 0.99
     assert found.classes == theirs["labels"].tolist()
     with pytest.raises(boxaudit.ModelError, match="changed since"):
         PretrainedDetector(str(tmp_path), None, {}, None, revision="another")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import boxaudit
-from boxaudit_core.schemas import QuerySchema
+from boxaudit_core.protocol import QuerySchema
 
 KEY, ORIGIN = "first-s3cret", "https://tool.example"
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 import boxaudit
-from boxaudit_core import quick
-from boxaudit_core.schemas import ReportSchema
-from boxaudit_engine import fitting
+from boxaudit_core.records import codec
+from boxaudit_core.records.schemas import ReportSchema
 from boxaudit_engine.inspector import Inspector
+from boxaudit_engine.model import fitting
 
 
 @pytest.fixture
@@ -63,5 +63,5 @@ def test_it_fits_again_when_asked_or_when_much_has_changed(again, tmp_path, opti
 
 def test_the_quick_writer_and_reader_agree_with_the_schema(shapes):
     report, schema = shapes[1].report, ReportSchema()
-    plain = json.loads(json.dumps(quick.writer(schema)(report)))
-    assert plain == schema.dump(report) and quick.reader(schema)(plain) == schema.load(plain) == report
+    plain = json.loads(json.dumps(codec.writer(schema)(report)))
+    assert plain == schema.dump(report) and codec.reader(schema)(plain) == schema.load(plain) == report

@@ -14,8 +14,9 @@ from playwright.sync_api import expect, sync_playwright
 
 import boxaudit
 from audits import audit_with, proposal
-from boxaudit_core import decisions, rates
+from boxaudit_core.corrections import decisions
 from boxaudit_core.formats import read_dataset
+from boxaudit_core.statistics import intervals
 from conftest import chromium
 from test_formats import coco, write
 
@@ -204,7 +205,7 @@ def test_the_interval_covers_the_true_rate_even_when_errors_come_in_clumps(image
     for _ in range(500):
         labels = rng.integers(1, 20, images)
         errors = rng.binomial(labels, rng.choice([0.01, 0.41], images, p=[0.9, 0.1]) if clumped else 0.05)
-        found = rates.estimate(list(zip(labels, errors, strict=True)))
+        found = intervals.estimate(list(zip(labels, errors, strict=True)))
         covered.append((found.low <= 0.05 <= found.high, found.high - found.low))
     share, width = np.mean(covered, axis=0)
     assert share >= 0.93 and width < 1.3 / images**0.5

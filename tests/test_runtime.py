@@ -5,19 +5,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from boxaudit_engine.detectors import runtime
-from boxaudit_engine.detectors.fitted import backbone
+from boxaudit_engine.backbones import features, runtime
 
 
 def test_openvino_on_single_images_agrees_with_torch_on_a_batch(monkeypatch):
     """The second is the GPU's way, here on the CPU."""
     rng = np.random.default_rng(0)
     images = [Image.fromarray(rng.integers(256, size=(9, 9, 3), dtype=np.uint8)).resize((200, 90)) for _ in range(2)]
-    converted = [backbone.raw_maps([image], (11, 5))[0] for image in images]
-    networks = runtime.through_torch(backbone.Semantic()), runtime.through_torch(backbone.Local())
-    monkeypatch.setattr(backbone, "pretrained", lambda: networks)
-    for ours, theirs in zip(converted, backbone.raw_maps(images, (11, 5)), strict=True):
-        for level in backbone.CHANNELS:
+    converted = [features.raw_maps([image], (11, 5))[0] for image in images]
+    networks = runtime.through_torch(features.Semantic()), runtime.through_torch(features.Local())
+    monkeypatch.setattr(features, "pretrained", lambda: networks)
+    for ours, theirs in zip(converted, features.raw_maps(images, (11, 5)), strict=True):
+        for level in features.CHANNELS:
             assert ours[level].shape == theirs[level].shape
             assert torch.cosine_similarity(ours[level].flatten(), theirs[level].flatten(), 0) > 0.998
 

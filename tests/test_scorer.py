@@ -8,13 +8,14 @@ from PIL import Image
 import boxaudit
 from boxaudit.experiments import demo
 from boxaudit.reports.report import worth_a_look
-from boxaudit_core import geometry, groups
+from boxaudit_core import geometry
+from boxaudit_core.duplicates import fingerprints
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import ERROR_TYPES, Label
-from boxaudit_engine import augmentation
-from boxaudit_engine.detectors.fitted import backbone
-from boxaudit_engine.scorer import calibration
-from boxaudit_engine.scorer.rehearsal import FAULTS, Rehearsal, Table
+from boxaudit_engine.backbones import features
+from boxaudit_engine.methods.calibrated import calibration
+from boxaudit_engine.methods.calibrated.synthetic_errors import FAULTS, SyntheticErrors, Table
+from boxaudit_engine.model import augmentation
 
 
 def mixture(rng, rate):
@@ -30,7 +31,7 @@ def mixture(rng, rate):
 def test_probabilities_follow_the_real_rate_of_errors(rate):
     table, wrong = mixture(np.random.default_rng(0), rate)
     columns = ["confidence", "class_share"]
-    *forests, _ = calibration.learn(Rehearsal(table, table, columns, columns), folds=3, seed=0)
+    *forests, _ = calibration.learn(SyntheticErrors(table, table, columns, columns), folds=3, seed=0)
     for forest in forests:
         given = [table.given & (table.fold == fold) for fold in range(3)]
         p = np.concatenate([forest.probabilities(table.clues[rows], fold) for fold, rows in enumerate(given)])
@@ -113,14 +114,14 @@ def test_one_class_with_half_of_its_objects_unlabelled(tmp_path):
     ("object_px", "image_px", "side"), [(90, 500, 16), (36, 600, 32), (12, 500, 32), (60, 2000, 48), (25, 4000, 64)]
 )
 def test_small_objects_in_large_images_get_a_larger_canvas(object_px, image_px, side):
-    assert backbone.choose_side(np.full(9, object_px / image_px), image_px) == side
+    assert features.choose_side(np.full(9, object_px / image_px), image_px) == side
 
 
 def test_tiles_of_a_large_canvas_are_put_back_in_place():
     image = Image.new("RGB", (800, 560), "grey")
     image.paste("red", (640, 64, 720, 144))
-    semantic = backbone.raw_maps([image], (50, 35))[0]["coarse"][..., :768]
-    whole = backbone.raw_maps([image.crop((400, 0, 800, 272))], (25, 17))[0]["coarse"][..., :768]
+    semantic = features.raw_maps([image], (50, 35))[0]["coarse"][..., :768]
+    whole = features.raw_maps([image.crop((400, 0, 800, 272))], (25, 17))[0]["coarse"][..., :768]
     assert semantic.shape[:2] == (35, 50)
     assert (semantic[:17, 25:] - whole).abs().mean() < 0.1 * (semantic[:17, :25] - whole).abs().mean()
 
@@ -129,7 +130,7 @@ def test_augmented_exports_are_warned_of(shapes, tmp_path):
     paths = [sample.path for sample in read_dataset(shapes[0]).samples]
 
     def warned(files, names):
-        prints = [groups.fingerprint(name, file.read_bytes()) for name, file in zip(names, files, strict=True)]
+        prints = [fingerprints.fingerprint(name, file.read_bytes()) for name, file in zip(names, files, strict=True)]
         return " ".join(augmentation.warnings(prints, files))
 
     mosaics = [tmp_path / f"{number}.jpg" for number in range(10)]
@@ -158,6 +159,6 @@ def test_a_class_that_is_often_taken_for_one_other_is_not_taken_to_be_sound():
     table = Table(
         clues, planted * wrong_class, origin % 3, origin, np.where(planted, origin, -1), np.arange(len(origin)) < 6000
     )
-    forest, *_ = calibration.learn(Rehearsal(table, replace(table, fault=planted * 1), columns, columns), 3, 0)
+    forest, *_ = calibration.learn(SyntheticErrors(table, replace(table, fault=planted * 1), columns, columns), 3, 0)
     chance = forest.probabilities(clues[:6000], 0)[:, wrong_class]
     assert np.median(chance[real]) > 0.25 and chance[~real].mean() < 0.01

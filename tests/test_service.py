@@ -21,14 +21,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from ts.context import Context, RequestProcessor
 
 import boxaudit
-from boxaudit.cli import main
-from boxaudit_core import schemas
+from boxaudit.cli.main import main
+from boxaudit_core import protocol
 from boxaudit_core.records import METHODS, Label, Thresholds
 from boxaudit_handlers.handler import Handler
 
 
 def as_json(query):
-    return schemas.QuerySchema().dump(query)
+    return protocol.QuerySchema().dump(query)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -91,7 +91,7 @@ LABEL = {"id": 1, "category": "disc", "bbox": [1, 2, 30, 40]}
         ({"annotations": [LABEL, LABEL | {"bbox": [1, 2, 3]}]}, "annotations[1].bbox"),
         ({"annotations": [LABEL | {"bbox": [1, 2, 3, 10**400]}]}, "annotations[0].bbox"),
         ({"annotations": [LABEL | {"category": 3}]}, "annotations[0].category"),
-        ({"annotations": [LABEL] * (schemas.MAX_LABELS + 1)}, "annotations"),
+        ({"annotations": [LABEL] * (protocol.MAX_LABELS + 1)}, "annotations"),
         ({"unknown": json.loads("[" * 32 + "]" * 32)}, "body"),
         ({"method": "guess"}, "method"),
         ({"thresholds": {"nms_iou": 2}}, "thresholds.nms_iou"),
@@ -109,14 +109,14 @@ def test_a_bad_request_names_its_field(url, queries, change, field):
         ("POST", "/v1/inspect", {"content": "[" * 10**5, "headers": {"Content-Type": "application/json"}}, 422),
         ("POST", "/v1/inspect", {"files": {"image": b"x"}, "data": {"annotations": "[1,"}}, 422),
         ("POST", "/v1/inspect", {"content": "text"}, 415),
-        ("POST", "/v1/inspect/batch", {"json": {"items": [{}] * (schemas.MAX_BATCH + 1)}}, 422),
+        ("POST", "/v1/inspect/batch", {"json": {"items": [{}] * (protocol.MAX_BATCH + 1)}}, 422),
         ("GET", "/v1/inspect", {}, 405),
         ("GET", "/nothing", {}, 404),
     ],
 )
 def test_every_refusal_is_a_problem_document(embedded, method, path, options, status):
     response = httpx.request(method, embedded + path, **options)
-    assert response.status_code == schemas.ProblemSchema().load(response.json())["status"] == status
+    assert response.status_code == protocol.ProblemSchema().load(response.json())["status"] == status
 
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(embedded):

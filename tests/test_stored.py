@@ -13,7 +13,7 @@ import boxaudit
 from boxaudit.datasets.reading import audited_dataset
 from boxaudit.review.session import Session
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.schemas import ReportSchema
+from boxaudit_core.records.schemas import ReportSchema
 
 STORED = Path(__file__).with_name("stored")
 # Another processor rounds differently, which can move a weak proposal across a threshold.
@@ -93,5 +93,6 @@ def test_a_stored_report_opens_whole(stored, name):
     then = json.loads((stored / name).read_text())
     now = ReportSchema().dump(boxaudit.read_report(stored / name))
 
+    then.pop("trust", None)  # worked out from the dataset whenever a report is written
     assert now.pop("model").items() >= then.pop("model").items()
     assert {"format_version": 1, **now}.items() >= then.items()

@@ -12,12 +12,12 @@ from PIL import Image
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 import boxaudit
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 from boxaudit.experiments import demo
 from boxaudit.review.session import Session
-from boxaudit_core import rates
-from boxaudit_core.dealing import deal
 from boxaudit_core.formats import read_dataset
+from boxaudit_core.statistics import intervals
+from boxaudit_core.statistics.splitting import stratified_group_split
 
 
 def test_the_worked_values():
@@ -33,14 +33,14 @@ def test_the_worked_values():
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1).map(lambda pairs: [*pairs, (0, 1)]))
 def test_kappa_is_scikit_learns(pairs):
     a, b = zip(*pairs, strict=True)
-    assert rates.kappa(confusion_matrix(a, b)) == pytest.approx(cohen_kappa_score(a, b))
+    assert intervals.kappa(confusion_matrix(a, b)) == pytest.approx(cohen_kappa_score(a, b))
 
 
 @given(st.integers(0, 99))
 def test_dealing_keeps_groups_whole_and_gives_each_part_its_share_of_every_class(seed):
     rng = np.random.default_rng(seed)
     groups, counts = rng.integers(150, size=300), rng.poisson([3, 1, 0.2], (300, 3))
-    parts = deal(groups, counts, (70, 15, 15), seed)
+    parts = stratified_group_split(groups, counts, (70, 15, 15), seed)
     assert len({*zip(groups, parts, strict=True)}) == len({*groups})
     shares = np.array([counts[parts == part].sum(0) for part in range(3)]) / counts.sum(0)
     assert np.abs(shares - [[0.7], [0.15], [0.15]]).max() < 0.04

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from boxaudit.experiments.glyph_images import emnist_det
     from boxaudit.integrations.fiftyone import audit_fiftyone
     from boxaudit.reports.report import read_report
-    from boxaudit_core.rates import (
+    from boxaudit_core.statistics.intervals import (
         corrected_accuracy,
         measured_accuracy,
         normal_margin,
@@ -63,19 +63,19 @@ _HOMES = {
     "audit": "boxaudit.auditing.audit",
     "audit_fiftyone": "boxaudit.integrations.fiftyone",
     "check": "boxaudit.checking.gate",
-    "corrected_accuracy": "boxaudit_core.rates",
+    "corrected_accuracy": "boxaudit_core.statistics.intervals",
     "corrupt": "boxaudit.experiments.corrupting",
     "describe": "boxaudit.datasets.describing",
     "emnist_det": "boxaudit.experiments.glyph_images",
     "evaluate": "boxaudit.experiments.evaluating",
     "fit": "boxaudit.auditing.modelling",
-    "measured_accuracy": "boxaudit_core.rates",
+    "measured_accuracy": "boxaudit_core.statistics.intervals",
     "merge": "boxaudit.auditing.shards",
-    "normal_margin": "boxaudit_core.rates",
-    "objects_needed": "boxaudit_core.rates",
+    "normal_margin": "boxaudit_core.statistics.intervals",
+    "objects_needed": "boxaudit_core.statistics.intervals",
     "read_report": "boxaudit.reports.report",
     "split": "boxaudit.datasets.splitting",
-    "wilson_interval": "boxaudit_core.rates",
+    "wilson_interval": "boxaudit_core.statistics.intervals",
 }
 
 

@@ -1,5 +1,5 @@
 import sys
 
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 
 sys.exit(main())

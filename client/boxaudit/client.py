@@ -9,10 +9,10 @@ from typing import Any, Self
 import httpx
 
 from boxaudit.retrying import RETRY_SECONDS, Retrying, passing, secret
-from boxaudit_core import images, quick, schemas
+from boxaudit_core import images, protocol
 from boxaudit_core.errors import BoxauditError, ServiceError
-from boxaudit_core.overlapping import overlapped
-from boxaudit_core.records import DEFAULT_METHOD, Inspection, Method, ModelInfo, Query
+from boxaudit_core.records import DEFAULT_METHOD, Inspection, Method, ModelInfo, Query, codec, schemas
+from boxaudit_core.runtime.parallel import parallel_map
 
 BATCH, CONCURRENCY = 8, 2
 
@@ -76,22 +76,22 @@ class Client:
             "thresholds": json.dumps(thresholds or {}),
         }
         reply = self._call("POST", "/v1/inspect", "proposals", data=form, files={"image": ("image", image)})
-        return quick.read_inspection(reply)
+        return codec.read_inspection(reply)
 
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
         """One result for each query, in order. A query that is refused gives its error in its place."""
         batches = [queries[start : start + BATCH] for start in range(0, len(queries), BATCH)]
-        return [result for results in overlapped(self._batch, batches, self._concurrency) for result in results]
+        return [result for results in parallel_map(self._batch, batches, self._concurrency) for result in results]
 
     def _batch(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
-        body = json.dumps({"items": schemas.QuerySchema(many=True).dump(queries)})
-        if len(body) >= schemas.MAX_BODY_BYTES:
+        body = json.dumps({"items": protocol.QuerySchema(many=True).dump(queries)})
+        if len(body) >= protocol.MAX_BODY_BYTES:
             if len(queries) > 1:
                 return [result for query in queries for result in self._batch([query])]
-            return [ServiceError(f"The request is over the limit of {schemas.MAX_BODY_BYTES // 2**20} MiB.", 413)]
+            return [ServiceError(f"The request is over the limit of {protocol.MAX_BODY_BYTES // 2**20} MiB.", 413)]
         options = {"content": body, "headers": {"Content-Type": "application/json"}, "again_if": _partly_unanswered}
         reply = self._call("POST", "/v1/inspect/batch", "results", **options)
-        return [quick.inspection_or_error(result) for result in reply["results"]]
+        return [protocol.inspection_or_error(result) for result in reply["results"]]
 
     def _call(self, method: str, path: str, expected: str, **options: Any) -> dict[str, Any]:
         response = self._service.request(method, path, **options)

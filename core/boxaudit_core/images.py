@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from boxaudit_core.errors import ImageError
-from boxaudit_core.records import Size
+from boxaudit_core.geometry import Size
 
 MAX_PIXELS, MAX_SIDE = 80_000_000, 100_000
 SUFFIXES = frozenset(

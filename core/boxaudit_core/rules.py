@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from boxaudit_core.bulk import no_garbage_collection
-from boxaudit_core.records import Box, Dataset, Finding, Label, Severity, Size
+from boxaudit_core.geometry import Box, Size
+from boxaudit_core.records import Dataset, Finding, Label, Severity
+from boxaudit_core.runtime.gc import no_garbage_collection
 
 # An error keeps its label from the model, or leaves its image unchecked.
 SEVERITIES: dict[str, Severity] = {

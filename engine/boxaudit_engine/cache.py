@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from boxaudit_core.geometry import Array
-from boxaudit_core.storage import write_atomically
+from boxaudit_core.runtime.storage import write_atomically
 
 MAX_BYTES = 8 * 2**30
 

@@ -11,8 +11,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from boxaudit_core.geometry import Array
-from boxaudit_core.records import Size
+from boxaudit_core.geometry import Array, Size
 from boxaudit_engine.detectors.class_match import ClassMatch
 
 
@@ -46,14 +45,14 @@ class Targets(Rows):
 
 
 @dataclass(frozen=True)
-class Readings(Rows):
+class RoIPredictions(Rows):
     """What the second stage makes of some boxes, with no label in sight."""
 
     xyxy: Array
     probabilities: Array
     refined: Array
     # The IoU that the box is expected to have with its object.
-    fit: Array
+    predicted_iou: Array
     # The expected error of each refined edge, as a share of the box's width or height.
     spread: Array
     # What is in the box, as a unit vector.
@@ -69,7 +68,7 @@ class Readings(Rows):
 
     @cached_property
     def confidence(self) -> Array:
-        return self.probabilities[:, :-1].max(1) * self.fit
+        return self.probabilities[:, :-1].max(1) * self.predicted_iou
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class SecondStage(Rows):
 
 
 @dataclass(frozen=True)
-class Subject:
+class ImageRef:
     """An image to look at. `digest` is the hash of its content."""
 
     name: str
@@ -113,9 +112,9 @@ class View(Protocol):
     def nbytes(self) -> int: ...
 
     @property
-    def detections(self) -> Readings: ...
+    def detections(self) -> RoIPredictions: ...
 
-    def read(self, xyxy: Array) -> Readings: ...
+    def read(self, xyxy: Array) -> RoIPredictions: ...
 
     def objectness(self, xyxy: Array) -> Array:
         """The first stage's strongest vote for each box: a proposal's objectness times its IoU squared."""
@@ -130,7 +129,7 @@ class View(Protocol):
 
 
 class Detector(Protocol):
-    def view(self, subject: Subject, fold: int) -> View:
+    def view(self, subject: ImageRef, fold: int) -> View:
         """The image, as seen by the part of the detector that did not train on `fold`."""
 
     def warm_up(self) -> None:

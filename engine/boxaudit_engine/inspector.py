@@ -10,17 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from boxaudit_core import geometry, groups, images, rules
+from boxaudit_core import geometry, images, rules
 from boxaudit_core.errors import ImageError
 from boxaudit_core.records import ANY_CLASS, Inspection, Label, ModelInfo, Query
+from boxaudit_core.runtime import hashing
 from boxaudit_engine.detectors.class_match import plain
 from boxaudit_engine.detectors.recorded import RecordedDetector
-from boxaudit_engine.evidence import Subject, View
-from boxaudit_engine.explaining import explain
+from boxaudit_engine.evidence import ImageRef, View
 from boxaudit_engine.labelling import Labelling
-from boxaudit_engine.model import Model
-from boxaudit_engine.scorer.scorer import Scorer
-from boxaudit_engine.suspects import PAPER_METHODS, Suspect, by_paper_method
+from boxaudit_engine.methods.calibrated.scorer import Scorer
+from boxaudit_engine.methods.explaining import explain
+from boxaudit_engine.methods.suspects import PAPER_METHODS, Suspect, by_paper_method
+from boxaudit_engine.model.model import Model
 
 # Views that are kept make it quick to check an image again after an edit. A fitted one is 1 to 16 MB.
 REMEMBERED_VIEWS, REMEMBERED_BYTES = 48, 400 * 2**20
@@ -92,7 +93,7 @@ class Inspector:
             subject = detector.subject(query.name)
         else:
             size_wh = images.read_header(query.image).size_wh
-            subject = Subject(query.name, query.image, groups.digest(query.image), size_wh)
+            subject = ImageRef(query.name, query.image, hashing.digest(query.image), size_wh)
         # By name too, since the name can decide the fold.
         if (known := self._views.get(key := (subject.digest, query.name))) is None:
             with self._viewing:

@@ -6,10 +6,11 @@ from itertools import compress
 
 import numpy as np
 
-from boxaudit_core import geometry, groups, masks
-from boxaudit_core.geometry import Array
-from boxaudit_core.records import ANY_CLASS, Label, Size
-from boxaudit_engine.evidence import Subject, Targets
+from boxaudit_core import geometry
+from boxaudit_core.geometry import Array, Size, masks
+from boxaudit_core.records import ANY_CLASS, Label
+from boxaudit_core.runtime import hashing
+from boxaudit_engine.evidence import ImageRef, Targets
 
 EVERY_CLASS = -2
 # An object fills about half of its box, so one that is mostly in a mask has this much of its box there.
@@ -52,7 +53,7 @@ class Labelling:
     def digest(self) -> str:
         """Of all that a head is taught."""
         parts = self.targets.xyxy, self.targets.classes, self.exempt, self.crowds.xyxy
-        return groups.digest(b"|".join(part.tobytes() for part in parts))
+        return hashing.digest(b"|".join(part.tobytes() for part in parts))
 
     def excuses(self, xyxy: Array, classes: Array) -> Array:
         """Whether each found object is an exempt one, or lies mostly in a crowd of its class."""
@@ -71,6 +72,6 @@ class Labelling:
 class Example:
     """One image to fit on. Every head but that of `fold` trains on it."""
 
-    subject: Subject
+    subject: ImageRef
     labelling: Labelling
     fold: int

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from model_archiver import ModelArchiver, ModelArchiverConfig
 
-from boxaudit_core.storage import write_atomically
-from boxaudit_engine.model_folder import FILES, FORMAT_VERSION, read_description
+from boxaudit_core.runtime.storage import write_atomically
+from boxaudit_engine.model.folder import FILES, FORMAT_VERSION, read_description
 
 MODEL_NAME = "boxaudit"
 CONFIG = Path(__file__).with_name("config.properties")

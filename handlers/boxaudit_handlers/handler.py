@@ -8,8 +8,9 @@ from typing import Any
 
 from marshmallow import ValidationError
 
-from boxaudit_core import quick, schemas
+from boxaudit_core import protocol
 from boxaudit_core.errors import ImageError
+from boxaudit_core.records import codec, schemas
 from boxaudit_engine.inspector import Inspector
 
 logger = logging.getLogger(__name__)
@@ -28,10 +29,10 @@ class Handler:
                 timing = ", ".join(f"{stage};dur={1000 * taken:.2f}" for stage, taken in seconds.items())
                 context.set_response_header(index, "Server-Timing", timing)
             except (ValidationError, ImageError) as error:
-                reply = schemas.problem_with_fields(error)
+                reply = protocol.problem_with_fields(error)
             except Exception:
                 logger.exception("Inspection failed")
-                reply = schemas.problem(500, "The inspection failed; see TorchServe's log.")
+                reply = protocol.problem(500, "The inspection failed; see TorchServe's log.")
             failed = "status" in reply
             if failed:
                 context.set_response_status(reply["status"], reply["title"], index)
@@ -42,8 +43,8 @@ class Handler:
     def _answer(self, body: Any) -> tuple[dict[str, Any], Mapping[str, float]]:
         if body == {"describe": "model"}:
             return schemas.ModelInfoSchema().dump(self._inspector.model()), {}
-        inspection = self._inspector.inspect(schemas.QuerySchema().load(body))
-        return quick.write_inspection(inspection), inspection.seconds
+        inspection = self._inspector.inspect(protocol.QuerySchema().load(body))
+        return codec.write_inspection(inspection), inspection.seconds
 
 
 def _decode(request: dict[str, Any]) -> Any:
@@ -51,5 +52,5 @@ def _decode(request: dict[str, Any]) -> Any:
     parts = {name: bytes(part) if isinstance(part, bytearray) else part for name, part in request.items()}
     for name in ("body", "annotations", "thresholds"):
         if isinstance(parts.get(name), bytes | str):
-            parts[name] = schemas.parse_json(parts[name], name)
+            parts[name] = protocol.parse_json(parts[name], name)
     return parts.get("body", parts)

@@ -11,9 +11,9 @@ from marshmallow import ValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from werkzeug.exceptions import HTTPException, ServiceUnavailable, UnsupportedMediaType
 
-from boxaudit_core import images, quick, schemas
+from boxaudit_core import images, protocol
 from boxaudit_core.errors import BoxauditError, ImageError, ServiceError
-from boxaudit_core.records import Backend, Inspection, Query
+from boxaudit_core.records import Backend, Inspection, Query, codec, schemas
 from boxaudit_service.access import Access
 from boxaudit_service.logs import record_requests
 from boxaudit_service.metrics import Metrics
@@ -26,7 +26,7 @@ RETRY_SECONDS = 1
 def create_app(backend: Backend, access: Access, queue: int, batch_queue: int) -> Flask:
     """`queue` and `batch_queue` are how many requests of each kind it holds at once."""
     app, metrics, openapi = Flask(__name__, static_folder=None), Metrics(), document()
-    app.config.update(MAX_CONTENT_LENGTH=schemas.MAX_BODY_BYTES, MAX_FORM_MEMORY_SIZE=schemas.MAX_BODY_BYTES)
+    app.config.update(MAX_CONTENT_LENGTH=protocol.MAX_BODY_BYTES, MAX_FORM_MEMORY_SIZE=protocol.MAX_BODY_BYTES)
     record_requests(app, metrics)
     access.guard(app)
     singles, batches = Lane("single", queue, backend, metrics), Lane("batch", batch_queue, backend, metrics)
@@ -38,7 +38,7 @@ def create_app(backend: Backend, access: Access, queue: int, batch_queue: int) -
     def decoded(body: Any) -> Query | ValidationError | ImageError:
         """An image that is too large is refused by its header, without a wait in the queue."""
         try:
-            query = schemas.QuerySchema().load(body)
+            query = protocol.QuerySchema().load(body)
             if needs_images():
                 images.read_header(query.image)
         except (ValidationError, ImageError) as error:
@@ -59,7 +59,7 @@ def create_app(backend: Backend, access: Access, queue: int, batch_queue: int) -
     @app.post("/v1/inspect/batch")
     def inspect_batch() -> Response:
         with batches.place(request.content_length or 0):
-            return _respond({"results": answered(batches, schemas.BatchSchema().load(_json_body())["items"])})
+            return _respond({"results": answered(batches, protocol.BatchSchema().load(_json_body())["items"])})
 
     @app.get("/v1/model")
     def model() -> Response:
@@ -90,7 +90,7 @@ def create_app(backend: Backend, access: Access, queue: int, batch_queue: int) -
 
     @app.errorhandler(HTTPException)
     def http_error(error: HTTPException) -> Response:
-        response = _respond(schemas.problem(error.code or 500, error.description or ""))
+        response = _respond(protocol.problem(error.code or 500, error.description or ""))
         response.headers.extend([header for header in error.get_headers() if header[0] != "Content-Type"])
         return response
 
@@ -100,13 +100,13 @@ def create_app(backend: Backend, access: Access, queue: int, batch_queue: int) -
 def _json_body() -> Any:
     if not request.is_json:
         raise UnsupportedMediaType("Content-Type must be application/json, or multipart/form-data for one image.")
-    return schemas.parse_json(request.get_data(), "body")
+    return protocol.parse_json(request.get_data(), "body")
 
 
 def _form_body() -> dict[str, Any]:
     body: dict[str, Any] = request.form.to_dict()
     body |= {part: request.files[part].read() for part in ("image", "annotations") if part in request.files}
-    body |= {part: schemas.parse_json(body[part], part) for part in ("annotations", "thresholds") if part in body}
+    body |= {part: protocol.parse_json(body[part], part) for part in ("annotations", "thresholds") if part in body}
     if "image" in request.files:
         body.setdefault("name", request.files["image"].filename or "")
     return body
@@ -114,10 +114,10 @@ def _form_body() -> dict[str, Any]:
 
 def _encoded(result: Inspection | BoxauditError | ValidationError) -> dict[str, Any]:
     if isinstance(result, Inspection):
-        return quick.write_inspection(result)
+        return codec.write_inspection(result)
     if isinstance(result, ValidationError | ImageError):
-        return schemas.problem_with_fields(result)
-    return schemas.problem(500 if isinstance(result, ServiceError) and result.status == 500 else 503, str(result))
+        return protocol.problem_with_fields(result)
+    return protocol.problem(500 if isinstance(result, ServiceError) and result.status == 500 else 503, str(result))
 
 
 def _respond(body: dict[str, Any]) -> Response:

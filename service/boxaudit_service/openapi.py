@@ -6,8 +6,8 @@ from typing import Any
 from apispec import APISpec
 from apispec.ext.marshmallow import MarshmallowPlugin
 
-from boxaudit_core import schemas
-from boxaudit_core.records import METHODS
+from boxaudit_core import protocol
+from boxaudit_core.records import METHODS, schemas
 
 _PROBLEMS = {
     400: "The form cannot be parsed.",
@@ -23,7 +23,7 @@ _PROBLEMS = {
 def document() -> dict[str, Any]:
     spec = APISpec("boxaudit", version("boxaudit"), "3.1.0", plugins=[MarshmallowPlugin()], security=[{"key": []}, {}])
     spec.components.security_scheme("key", {"type": "http", "scheme": "bearer"})
-    for schema in (schemas.QuerySchema, schemas.InspectionSchema, schemas.ProblemSchema):
+    for schema in (protocol.QuerySchema, schemas.InspectionSchema, protocol.ProblemSchema):
         spec.components.schema(schema.__name__.removesuffix("Schema"), schema=schema)
 
     form = _object(
@@ -34,7 +34,7 @@ def document() -> dict[str, Any]:
         method={"type": "string", "enum": list(METHODS)},
         thresholds={"type": "string", "description": "The thresholds of the paper's methods, as JSON."},
     )
-    batch = _object(["items"], items={"type": "array", "items": "Query", "minItems": 1, "maxItems": schemas.MAX_BATCH})
+    batch = _object(["items"], items={"type": "array", "items": "Query", "minItems": 1, "maxItems": protocol.MAX_BATCH})
     results = _object(["results"], results={"type": "array", "items": {"oneOf": ["Inspection", "Problem"]}})
     inspect = _operation("Rank the likely label errors of one image.", "Inspection", *_PROBLEMS)
     inspect["requestBody"] = _body({"application/json": "Query", "multipart/form-data": form})

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from werkzeug.exceptions import ServiceUnavailable
 
 from boxaudit_core.errors import BoxauditError, ServiceError
+from boxaudit_core.protocol import MAX_BODY_BYTES
 from boxaudit_core.records import Backend, Inspection, Query
-from boxaudit_core.schemas import MAX_BODY_BYTES
 from boxaudit_service.metrics import Metrics
 
 # One image is decoded while another is in the network.

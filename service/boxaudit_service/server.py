@@ -12,7 +12,7 @@ from waitress.channel import HTTPChannel
 from waitress.server import create_server
 from waitress.task import ErrorTask
 
-from boxaudit_core import schemas
+from boxaudit_core import protocol
 from boxaudit_core.errors import ServiceError
 from boxaudit_core.records import Backend
 from boxaudit_service.access import Access
@@ -47,7 +47,7 @@ def run(
         sockets=[listener],
         threads=queue + batch_queue + SPARE_THREADS,
         connection_limit=MAX_CONNECTIONS,
-        max_request_body_size=schemas.MAX_BODY_BYTES,
+        max_request_body_size=protocol.MAX_BODY_BYTES,
         recv_bytes=2**18,
         ident="boxaudit",
     )
@@ -76,9 +76,11 @@ class _ProblemTask(ErrorTask):
     def execute(self) -> None:
         error = cast(Any, self.request).error
         detail = (
-            f"The body is over the limit of {schemas.MAX_BODY_BYTES // 2**20} MiB." if error.code == 413 else error.body
+            f"The body is over the limit of {protocol.MAX_BODY_BYTES // 2**20} MiB."
+            if error.code == 413
+            else error.body
         )
-        body = json.dumps(schemas.problem(error.code, detail)).encode()
+        body = json.dumps(protocol.problem(error.code, detail)).encode()
         self.status = f"{error.code} {error.reason}"
         self.response_headers = [("Content-Type", "application/problem+json"), ("Connection", "close")]
         self.close_on_finish, self.content_length = True, len(body)

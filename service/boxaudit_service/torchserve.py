@@ -11,9 +11,9 @@ from typing import Any
 
 import httpx
 
-from boxaudit_core import quick, schemas
+from boxaudit_core import protocol
 from boxaudit_core.errors import BoxauditError, ServiceError
-from boxaudit_core.records import Inspection, ModelInfo, Query
+from boxaudit_core.records import Inspection, ModelInfo, Query, schemas
 
 _DEFAULT_ADDRESSES = {"inference": "http://127.0.0.1:8080", "management": "http://127.0.0.1:8081"}
 # A request is sent again when a worker dies under it, but not for ever: it may be what kills them.
@@ -53,10 +53,10 @@ class TorchServeBackend:
 
     def _inspect(self, query: Query) -> Inspection | BoxauditError:
         try:
-            response = self._predict(schemas.QuerySchema().dump(query))
+            response = self._predict(protocol.QuerySchema().dump(query))
         except ServiceError as error:
             return error
-        if isinstance(result := quick.inspection_or_error(response.json()), Inspection):
+        if isinstance(result := protocol.inspection_or_error(response.json()), Inspection):
             stages = re.findall(r"(\w+);dur=([\d.]+)", response.headers.get("Server-Timing", ""))
             return replace(result, seconds={stage: float(ms) / 1000 for stage, ms in stages})
         return result

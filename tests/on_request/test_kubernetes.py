@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import boxaudit
-from boxaudit.cli import main
+from boxaudit.cli.main import main
 from conftest import wait_until
 
 K8S = Path(__file__).parents[2] / "k8s"

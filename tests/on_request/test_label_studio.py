@@ -15,7 +15,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from boxaudit.experiments import demo
-from boxaudit_core.decisions import read_decisions
+from boxaudit_core.corrections.decisions import read_decisions
 from conftest import chromium, wait_until
 
 LOGIN = {"email": "reviewer@example.com", "password": "not-a-secret-1"}

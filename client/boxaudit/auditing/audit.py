@@ -8,18 +8,18 @@ from pathlib import Path
 from marshmallow import ValidationError
 
 from boxaudit.auditing import backends, modelling, shards
-from boxaudit.auditing.inspecting import Asking, excusing_absent_images
-from boxaudit.auditing.memory import Memory
+from boxaudit.auditing.cache import InspectionCache
+from boxaudit.auditing.runner import AuditRunner, excusing_absent_images
 from boxaudit.client import CONCURRENCY, Client
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit.reports.report import write_report
+from boxaudit_core.corrections.policy import Policy
 from boxaudit_core.errors import BoxauditError, DatasetError
-from boxaudit_core.policy import Policy
-from boxaudit_core.progress import Progress
 from boxaudit_core.records import DEFAULT_METHOD, METHODS, Backend, Dataset, Method, Report, Thresholds
-from boxaudit_core.schemas import ThresholdsSchema, field_errors
+from boxaudit_core.records.schemas import ThresholdsSchema, field_errors
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_engine.detectors.kinds import DetectorSpec
 from boxaudit_engine.inspector import Inspector
-from boxaudit_engine.sources import Source
 
 
 def audit(
@@ -55,7 +55,10 @@ def audit(
         raise BoxauditError("Give a URL or a model, not both.")
     if method not in METHODS:
         raise BoxauditError(f"Unknown method {method!r}; choose from {', '.join(METHODS)}.")
-    source, limits = Source.named(model, checkpoint, predictions, prediction_names, class_map), _thresholds(thresholds)
+    source, limits = (
+        DetectorSpec.named(model, checkpoint, predictions, prediction_names, class_map),
+        _thresholds(thresholds),
+    )
     part = None if shard is None else shards.parse_shard(shard)
     if part and url is None and (model is None or source is not None):
         raise BoxauditError("Shards must share a model. Make one with `boxaudit fit` and give it, or give a URL.")
@@ -75,15 +78,15 @@ def audit(
                 _require_images(read)
             if house_rules:
                 house_rules.require_classes(read.classes)
-            recipe = modelling.Recipe.of(source, read, group_by, seed)
-            backend = Inspector(recipe.fit_unless_kept(read, out / "model", Memory(out), refit, shown))
+            recipe = modelling.FitSettings.of(source, read, group_by, seed)
+            backend = Inspector(recipe.fit_unless_kept(read, out / "model", InspectionCache(out), refit, shown))
         if (info := backend.model()).needs_images:
             _require_images(read)
-            backend = stack.enter_context(Memory(out).remembering(backend)) if info.identity else backend
+            backend = stack.enter_context(InspectionCache(out).remembering(backend)) if info.identity else backend
         backend = backends.with_policy(backend, policy, read.classes)
         out.mkdir(parents=True, exist_ok=True)
         own = shards.share_of(excusing_absent_images(read), *part or (0, 1))
-        report = Asking(backend, method, limits, concurrency).report(own, Path(dataset).resolve().name, shown)
+        report = AuditRunner(backend, method, limits, concurrency).report(own, Path(dataset).resolve().name, shown)
     report = replace(report, shard=part)
     write_report(report, read, out, group_by)
     files.note_in(out, read)

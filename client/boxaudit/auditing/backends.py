@@ -6,13 +6,13 @@ from pathlib import Path
 
 from boxaudit.auditing import modelling
 from boxaudit.client import Client
+from boxaudit_core.corrections.policy import Policy, WithPolicy
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.policy import Policy, WithPolicy
-from boxaudit_core.progress import Progress
 from boxaudit_core.records import Backend, Dataset
-from boxaudit_engine import fitting
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_engine.detectors.kinds import DetectorSpec
 from boxaudit_engine.inspector import Inspector
-from boxaudit_engine.sources import Source
+from boxaudit_engine.model import fitting
 
 
 def existing(model: str | Path | None, url: str | None, stack: ExitStack) -> Backend:
@@ -31,7 +31,7 @@ def calibrated_on(
     mapping: Mapping[str, str] | None,
     shown: Progress,
 ) -> Backend:
-    source = Source("predictions", str(predictions), Path(names) if names else None, mapping or {})
+    source = DetectorSpec("predictions", str(predictions), Path(names) if names else None, mapping or {})
     return Inspector(fitting.adopt(source.open(dataset), dataset, progress=shown))
 
 

@@ -8,19 +8,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from boxaudit import extras
-from boxaudit.auditing.memory import Memory
+from boxaudit.auditing.cache import InspectionCache
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.progress import Progress
 from boxaudit_core.records import Dataset, ModelInfo
-from boxaudit_core.seeds import require_seed
-from boxaudit_engine import fitting
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_core.runtime.seeds import require_seed
 from boxaudit_engine.cache import DiskCache
+from boxaudit_engine.detectors.kinds import DetectorSpec
 from boxaudit_engine.evidence import OutsideDetector
 from boxaudit_engine.inspector import Inspector
-from boxaudit_engine.model import Model
-from boxaudit_engine.model_folder import read_description, require_free
-from boxaudit_engine.sources import Source
+from boxaudit_engine.model import fitting
+from boxaudit_engine.model.folder import read_description, require_free
+from boxaudit_engine.model.model import Model
 
 # An audit passes over each image once. Features larger than this would only push others out of the cache.
 MAX_KEPT_FEATURES = 8 * 2**20
@@ -49,16 +49,16 @@ def fit(
 
     With `model` or `predictions`, that detector is calibrated on them instead.
     """
-    source, shown = Source.named(model, checkpoint, predictions, prediction_names, class_map), Progress(progress)
+    source, shown = DetectorSpec.named(model, checkpoint, predictions, prediction_names, class_map), Progress(progress)
     if model is not None and source is None:
         raise BoxauditError(f"{model} is fitted already. Give a detector to calibrate, or no model.")
     require_free(Path(out))
     read = DatasetFiles(dataset, images, format, names, split).read(shown)
-    return Recipe.of(source, read, group_by, seed).fit(read, Path(out), shown).info
+    return FitSettings.of(source, read, group_by, seed).fit(read, Path(out), shown).info
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FitSettings:
     """Everything but the labels that decides a model."""
 
     detector: OutsideDetector | None
@@ -66,7 +66,7 @@ class Recipe:
     seed: int
 
     @classmethod
-    def of(cls, source: Source | None, dataset: Dataset, group_by: str | None, seed: int) -> "Recipe":
+    def of(cls, source: DetectorSpec | None, dataset: Dataset, group_by: str | None, seed: int) -> "FitSettings":
         extras.require_detector(source.kind if source else "fitted")
         return cls(source.open(dataset) if source else None, group_by, require_seed(seed))
 
@@ -80,7 +80,9 @@ class Recipe:
         model.save(out)
         return model
 
-    def fit_unless_kept(self, dataset: Dataset, out: Path, memory: Memory, refit: bool, shown: Progress) -> Model:
+    def fit_unless_kept(
+        self, dataset: Dataset, out: Path, memory: InspectionCache, refit: bool, shown: Progress
+    ) -> Model:
         """The model in `out`, if an audit fitted it this way and on nearly these labels."""
         if self.detector and self.detector.kind == "predictions":
             return self.fit(dataset, out, shown)
@@ -104,7 +106,7 @@ def load(folder: Path) -> Model:
 
 def as_folder(model: str | Path, checkpoint: Path | None, class_map: Mapping[str, str] | None, scratch: Path) -> Path:
     """A model folder stays as it is. A bare detector becomes an uncalibrated model in `scratch`."""
-    source = Source.named(model, checkpoint, class_map=class_map)
+    source = DetectorSpec.named(model, checkpoint, class_map=class_map)
     extras.require_detector(source.kind if source else read_description(Path(model))[0].detector)
     if source is None:
         return Path(model)

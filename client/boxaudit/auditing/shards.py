@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from boxaudit.auditing.inspecting import ranked
 from boxaudit.datasets.reading import audited_dataset, noted_labels
+from boxaudit.reports.ordering import ranked
 from boxaudit.reports.report import read_report, write_report
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.records import Dataset, Report

@@ -11,13 +11,13 @@ from typing import Any
 from boxaudit.checking.history import History
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core import geometry, rules
+from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.errors import BoxauditError
+from boxaudit_core.formats.files import normal
 from boxaudit_core.formats.image_finder import is_mask
 from boxaudit_core.formats.recognising import format_of
-from boxaudit_core.formats.source import normal
-from boxaudit_core.leakage import Duplicates
-from boxaudit_core.progress import counted
 from boxaudit_core.records import Dataset, Finding, Sample
+from boxaudit_core.runtime.progress import counted
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from boxaudit.checking.gate import check
 from boxaudit.checking.settings import with_settings
 from boxaudit.checking.verdict import EXIT_CODES, Check
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.storage import write_atomically
+from boxaudit_core.runtime.storage import write_atomically
 
 
 def run(as_json: bool, github: bool, **given: Any) -> int:

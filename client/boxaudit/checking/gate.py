@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from boxaudit.auditing import backends
-from boxaudit.auditing.inspecting import Asking, excusing_absent_images
+from boxaudit.auditing.runner import AuditRunner, excusing_absent_images
 from boxaudit.checking import batch as batches
 from boxaudit.checking import verdict
 from boxaudit.checking.history import History
@@ -14,10 +14,10 @@ from boxaudit.checking.verdict import MAX_ERROR_RATE, Check
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit.reports.report import read_report, write_report
 from boxaudit_core import rules
-from boxaudit_core.decisions import FILE, Decision, not_rejected, read_decisions
+from boxaudit_core.corrections.decisions import FILE, Decision, not_rejected, read_decisions
 from boxaudit_core.errors import BoxauditError, DatasetError, ModelError
-from boxaudit_core.progress import Progress
 from boxaudit_core.records import NO_MODEL, Backend, Dataset, Finding, Report, Summary
+from boxaudit_core.runtime.progress import Progress
 
 
 def check(
@@ -94,7 +94,7 @@ def _report(batch: Dataset, backend: Backend, files: DatasetFiles, made: Sequenc
         raise ModelError(
             "An error rate needs probabilities, and this model is uncalibrated. `boxaudit fit` gives them."
         )
-    report = Asking(backend).report(batch, Path(files.dataset).name, shown)
+    report = AuditRunner(backend).report(batch, Path(files.dataset).name, shown)
     if batch.samples and not report.images:
         cause = next((found.message for found in report.findings if found.severity == "error"), "")
         raise DatasetError(f"The model could check none of the {len(batch.samples):,} images. {cause}")

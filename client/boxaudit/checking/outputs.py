@@ -11,9 +11,9 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from boxaudit.checking.verdict import Check
-from boxaudit_core import quick
-from boxaudit_core.progress import counted, printable
-from boxaudit_core.schemas import FindingSchema, ProposalSchema
+from boxaudit_core.records import codec
+from boxaudit_core.records.schemas import FindingSchema, ProposalSchema
+from boxaudit_core.runtime.progress import counted, printable
 
 # GitHub shows this many annotations of each level, and drops a summary over 1 MiB.
 ANNOTATIONS, SUMMARY_ROWS, CELL = 10, 100, 400
@@ -45,8 +45,8 @@ def as_json(check: Check) -> dict[str, Any]:
     plain = {name: value for name, value in vars(check).items() if name != "batch"}
     return plain | {
         "error_rate": check.error_rate and asdict(check.error_rate),
-        "findings": list(map(quick.writer(FindingSchema()), check.findings)),
-        "proposals": list(map(quick.writer(ProposalSchema()), check.proposals)),
+        "findings": list(map(codec.writer(FindingSchema()), check.findings)),
+        "proposals": list(map(codec.writer(ProposalSchema()), check.proposals)),
     }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from marshmallow import Schema, ValidationError, fields
 
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.schemas import field_errors
+from boxaudit_core.records.schemas import field_errors
 
 _PATHS = (
     "dataset",

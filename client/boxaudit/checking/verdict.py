@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from boxaudit_core import rates, rules
+from boxaudit_core import rules
 from boxaudit_core.records import Dataset, Finding, Proposal, Report
-from boxaudit_core.slices import judged_counts
+from boxaudit_core.statistics import intervals
+from boxaudit_core.statistics.slices import judged_counts
 
 MAX_ERROR_RATE = 0.05
 # However small the batch, fewer errors than this never fail it.
@@ -29,7 +30,7 @@ class Check:
     notes: tuple[str, ...] = ()
     images: int = 0
     labels: int = 0
-    error_rate: rates.Estimate | None = None
+    error_rate: intervals.Estimate | None = None
     max_error_rate: float = MAX_ERROR_RATE
     too_small: bool = False
     findings: tuple[Finding, ...] = ()
@@ -56,7 +57,7 @@ def judge(batch: Dataset, findings: Sequence[Finding], report: Report | None, li
         if unseen := report.summary.images_not_checked:
             told = f"The model could not check {unseen:,} of the {report.summary.images:,} images."
             (doubts if unseen > report.summary.images / 2 else notes).append(told)
-        rate = rates.estimate(_counts(batch, report))
+        rate = intervals.estimate(_counts(batch, report))
         over = rate is not None and rate.low > limit and rate.errors >= MIN_ERRORS
         if rate and over:
             failures.append(f"The error rate is over the limit of {limit:.1%}.")
@@ -77,7 +78,7 @@ def at_own_rate(report: Report, batch: Dataset) -> Report:
         return report
     labels = sum(judged_counts(report, batch).values())
     scores, missing = zip(*((p.score, p.position is None) for p in report.proposals), strict=True)
-    moved = rates.at_own_rate(scores, missing, labels, report.model.error_rate).round(6).tolist()
+    moved = intervals.at_own_rate(scores, missing, labels, report.model.error_rate).round(6).tolist()
     return replace(report, proposals=tuple(replace(p, score=s) for p, s in zip(report.proposals, moved, strict=True)))
 
 

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from boxaudit.auditing.inspecting import ranked
 from boxaudit.datasets.reading import DatasetFiles
+from boxaudit.reports.ordering import ranked
 from boxaudit.reports.report import read_report, write_report
-from boxaudit_core import geometry, rates
-from boxaudit_core.agreement import Boxes, Pairing, pair
+from boxaudit_core import geometry
 from boxaudit_core.errors import BoxauditError, DatasetError
-from boxaudit_core.progress import Progress
 from boxaudit_core.records import NO_MODEL, ErrorType, ImageScore, Loss, Proposal, Report, Sample, Suggestion, Summary
-from boxaudit_core.storage import write_atomically
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_core.runtime.storage import write_atomically
+from boxaudit_core.statistics import intervals
+from boxaudit_core.statistics.agreement import Boxes, Pairing, pair
 
 # The labels support an IoU threshold if this share of the paired boxes reach it.
 SUPPORTED_SHARE = 0.9
@@ -91,7 +92,7 @@ def _about_classes(pairs: Counter[tuple[str, str]]) -> dict[str, Any]:
     confusion = np.array([[pairs[a, b] for b in names] for a in names]).reshape(len(names), len(names))
     differing = [{"first": a, "second": b, "count": count} for (a, b), count in pairs.most_common() if a != b]
     agreement = float(confusion.trace() / confusion.sum()) if names else None
-    return {"class_agreement": agreement, "kappa": rates.kappa(confusion), "confusions": differing}
+    return {"class_agreement": agreement, "kappa": intervals.kappa(confusion), "confusions": differing}
 
 
 def _about_overlaps(overlaps: geometry.Array) -> dict[str, Any]:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from boxaudit.datasets.reading import DatasetFiles, audited_dataset
 from boxaudit.reports.report import BOX_COLUMNS, box_cells, read_report
-from boxaudit_core import decisions, fixing
+from boxaudit.reports.spreadsheet import write_csv
+from boxaudit_core.corrections import decisions, fixes
+from boxaudit_core.corrections.fixes import Change
 from boxaudit_core.errors import BoxauditError, DatasetError
-from boxaudit_core.fixing import Change
-from boxaudit_core.formats.source import files_below, normal
+from boxaudit_core.formats.files import files_below, normal
+from boxaudit_core.formats.patching import patched
+from boxaudit_core.formats.text.splices import Edit
 from boxaudit_core.images import SUFFIXES
-from boxaudit_core.patching import patched
-from boxaudit_core.patching.splices import Edit
 from boxaudit_core.records import Dataset
-from boxaudit_core.spreadsheet import write_csv
-from boxaudit_core.storage import new_folder
+from boxaudit_core.runtime.storage import new_folder
 
 CHANGES = "boxaudit-changes.csv"
 
@@ -58,8 +58,8 @@ def apply(
     files, read = audited_dataset(audit, dataset, images)
     if out is not None and Path(out).resolve().is_relative_to(Path(files.dataset).resolve()):
         raise BoxauditError(f"{out} is inside the dataset, which would then hold every label twice. Choose another.")
-    wishes = fixing.wishes(report.proposals, decisions.read_decisions(audit / decisions.FILE), above)
-    changes = fixing.changes(read, wishes, repair, drop_masks)
+    wishes = fixes.wishes(report.proposals, decisions.read_decisions(audit / decisions.FILE), above)
+    changes = fixes.changes(read, wishes, repair, drop_masks)
     new_files = _patched_files(read, changes)
     if out is not None and not dry_run:
         _copy(_files_to_copy(files, read, audit, labels_only), new_files, changes, read, Path(out))

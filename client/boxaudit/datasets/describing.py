@@ -9,11 +9,12 @@ from boxaudit.datasets.reading import DatasetFiles, require_unchanged
 from boxaudit.reports.pages import render
 from boxaudit.reports.report import read_report
 from boxaudit.reports.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
-from boxaudit_core import quick, rules
-from boxaudit_core.leakage import Duplicates
-from boxaudit_core.progress import Progress
-from boxaudit_core.schemas import FindingSchema
-from boxaudit_core.storage import write_atomically
+from boxaudit_core import rules
+from boxaudit_core.duplicates.leakage import Duplicates
+from boxaudit_core.records import codec
+from boxaudit_core.records.schemas import FindingSchema
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_core.runtime.storage import write_atomically
 
 
 def describe(
@@ -46,7 +47,7 @@ def describe(
         "splits": dict(Counter(sample.split for sample in read.samples if sample.split)),
         "counts": read.counts,
         "near_duplicates": duplicates.groups(),
-        "findings": list(map(quick.writer(FindingSchema()), [*rules.all_findings(read), *duplicates.unreadable])),
+        "findings": list(map(codec.writer(FindingSchema()), [*rules.all_findings(read), *duplicates.unreadable])),
         **assess(
             read, duplicates if duplicates.samples else None, report, Suppose(recall, margin, accuracy, wrong_classes)
         ),

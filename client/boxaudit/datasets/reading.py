@@ -9,9 +9,9 @@ from typing import Any
 
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.formats import read_dataset
-from boxaudit_core.progress import QUIET, Progress
 from boxaudit_core.records import Dataset, Sample
-from boxaudit_core.storage import read_versioned, write_atomically
+from boxaudit_core.runtime.progress import QUIET, Progress
+from boxaudit_core.runtime.storage import read_versioned, write_atomically
 
 FILE, FORMAT_VERSION = "dataset.json", 1
 _PATHS = ("dataset", "images", "names")

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from boxaudit.datasets.reading import DatasetFiles
-from boxaudit_core import groups
-from boxaudit_core.dealing import deal
+from boxaudit.reports.spreadsheet import write_csv
+from boxaudit_core.duplicates.index import joined
+from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.formats.resplitting import KEPT_FORMATS, file_names, write_splits
-from boxaudit_core.leakage import Duplicates
-from boxaudit_core.progress import Progress
 from boxaudit_core.records import Dataset, Sample
-from boxaudit_core.seeds import require_seed
-from boxaudit_core.spreadsheet import write_csv
-from boxaudit_core.storage import new_folder, require_empty
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_core.runtime.seeds import require_seed
+from boxaudit_core.runtime.storage import new_folder, require_empty
+from boxaudit_core.statistics.splitting import stratified_group_split
 
 SPLITS = ("train", "val", "test")
 
@@ -52,9 +52,11 @@ def split(
         raise DatasetError("Near-duplicates are found from the images, and most are absent. Name them with --images.")
     number = {sample.name: index for index, sample in enumerate(samples)}
     links = [(number[first], number[other]) for first, *others in duplicates.groups() for other in others]
-    group_of = groups.joined(len(samples), [*links, *_sharing(samples, group_field)])
+    group_of = joined(len(samples), [*links, *_sharing(samples, group_field)])
     counts = [Counter(label.category for label in sample.labels) for sample in samples]
-    part_of = deal(group_of, np.array([[own[c] for c in read.classes] for own in counts]), sizes, require_seed(seed))
+    part_of = stratified_group_split(
+        group_of, np.array([[own[c] for c in read.classes] for own in counts]), sizes, require_seed(seed)
+    )
     splits = {name: [samples[i] for i in np.flatnonzero(part_of == at)] for at, name in enumerate(SPLITS[: len(sizes)])}
     if not all(splits.values()):
         raise DatasetError(

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 from boxaudit.datasets.reading import DatasetFiles
-from boxaudit_core import simulation
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.formats.coco_writer import write_coco
-from boxaudit_core.progress import Progress
+from boxaudit_core.noise import simulation
 from boxaudit_core.records import Truth
-from boxaudit_core.schemas import TruthSchema
-from boxaudit_core.seeds import require_seed
-from boxaudit_core.storage import write_atomically
+from boxaudit_core.records.schemas import TruthSchema
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_core.runtime.seeds import require_seed
+from boxaudit_core.runtime.storage import write_atomically
 
 
 def corrupt(

@@ -10,8 +10,9 @@ from PIL import Image, ImageDraw
 
 from boxaudit import extras
 from boxaudit.auditing.audit import audit
-from boxaudit_core import geometry, noise
+from boxaudit_core import geometry
 from boxaudit_core.geometry import Array
+from boxaudit_core.noise import recipes
 from boxaudit_core.records import Report
 
 IMAGES, SIZE = 90, 256
@@ -51,12 +52,12 @@ def make_dataset(folder: Path, count: int, seed: int, error_rate: float = ERROR_
     names = [f"images/shapes-{number:03}.jpg" for number in range(count)]
     drawn = [_draw(folder / name, rng) for name in names]
     all_boxes, all_classes = (np.concatenate(part) for part in zip(*drawn, strict=True))
-    population = noise.Population(all_boxes / SIZE, all_classes, np.ones((len(SHAPES),) * 2))
-    rates = dict.fromkeys(noise.PAPER_RECIPES, error_rate / 4)
+    population = recipes.Population(all_boxes / SIZE, all_classes, np.ones((len(SHAPES),) * 2))
+    rates = dict.fromkeys(recipes.PAPER_RECIPES, error_rate / 4)
     annotations: list[dict[str, Any]] = []
     errors = {}
     for image_id, (name, (boxes, classes)) in enumerate(zip(names, drawn, strict=True)):
-        planted = noise.plant(boxes, classes, (SIZE, SIZE), rates, population, rng)
+        planted = recipes.plant(boxes, classes, (SIZE, SIZE), rates, population, rng)
         errors[name] = np.concatenate([planted.xyxy[planted.recipes != ""], boxes[planted.dropped]])
         for box, category in zip(planted.xyxy, planted.classes.tolist(), strict=True):
             bbox = geometry.rounded(geometry.to_xywh(geometry.rounded(box)))

@@ -11,12 +11,14 @@ from marshmallow import ValidationError
 
 from boxaudit.experiments import charts
 from boxaudit.reports.report import read_report, report_file
-from boxaudit_core import decisions, geometry, metrics, quick
+from boxaudit_core import geometry
+from boxaudit_core.corrections import decisions
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.formats.source import read_json
-from boxaudit_core.records import ERROR_TYPES, PAPER_THRESHOLDS, Truth
-from boxaudit_core.schemas import TruthSchema
-from boxaudit_core.storage import write_atomically
+from boxaudit_core.formats.files import read_json
+from boxaudit_core.records import ERROR_TYPES, PAPER_THRESHOLDS, Truth, codec
+from boxaudit_core.records.schemas import TruthSchema
+from boxaudit_core.runtime.storage import write_atomically
+from boxaudit_core.statistics import ranking
 
 TOP, REVIEWED_TOP = 100, 200
 
@@ -25,7 +27,7 @@ def evaluate(
     reports: str | Path | Sequence[str | Path],
     truth: str | Path | None = None,
     *,
-    match: metrics.Matching = "overlap",
+    match: ranking.Matching = "overlap",
     iou: float = PAPER_THRESHOLDS.match_iou,
     top: int | None = None,
     out: str | Path | None = None,
@@ -35,7 +37,7 @@ def evaluate(
     With no truth, give the precision of each report's reviewed top.
     """
     paths = [Path(reports)] if isinstance(reports, str | Path) else [Path(report) for report in reports]
-    if match not in get_args(metrics.Matching) or not 0 < iou <= 1 or (top is not None and top < 1):
+    if match not in get_args(ranking.Matching) or not 0 < iou <= 1 or (top is not None and top < 1):
         raise BoxauditError(
             f"Wanted overlap or id, an IoU in (0, 1] and a top of 1 or more; got {match}, {iou}, {top}."
         )
@@ -52,12 +54,12 @@ def evaluate(
 
 
 def _against(
-    truth: Truth, paths: Sequence[Path], match: metrics.Matching, iou: float, top: int
+    truth: Truth, paths: Sequence[Path], match: ranking.Matching, iou: float, top: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
     documents = [_read_guesses(path, truth) for path in paths]
     methods = [str(document.get("method") or path) for path, (document, _) in zip(paths, documents, strict=True)]
     names = methods if len(set(methods)) == len(methods) and "naive" not in methods else list(map(str, paths))
-    judged = {name: metrics.judge(own, truth, match, iou) for name, (_, own) in zip(names, documents, strict=True)}
+    judged = {name: ranking.judge(own, truth, match, iou) for name, (_, own) in zip(names, documents, strict=True)}
     types = [None, *(type for type in ERROR_TYPES if any(error.type == type for error in truth.errors))]
     table = {
         name: {type or "all": asdict(one.ranking(type).measures(top, between_ties=match == "id")) for type in types}
@@ -65,7 +67,7 @@ def _against(
     }
     labels = truth.labels or documents[0][0].get("summary", {}).get("annotations")
     if labels and truth.images is None:
-        table["naive"] = {type or "all": asdict(metrics.naive(truth, labels, type)) for type in types}
+        table["naive"] = {type or "all": asdict(ranking.naive(truth, labels, type)) for type in types}
     rankings = {name: one.ranking() for name, one in judged.items()}
     plots = {
         "roc.svg": charts.curves({n: r.roc() for n, r in rankings.items()}, "False positive rate", "Recall"),
@@ -78,7 +80,7 @@ def _against(
 
 def _read_truth(file: Path) -> Truth:
     try:
-        truth = quick.reader(TruthSchema())(read_json(file / "truth.json" if file.is_dir() else file))
+        truth = codec.reader(TruthSchema())(read_json(file / "truth.json" if file.is_dir() else file))
     except (TypeError, ValueError, ValidationError) as error:
         raise BoxauditError(f"{file} is no truth file, as `boxaudit corrupt` writes one: {error}.") from error
     if not truth.errors:
@@ -86,12 +88,12 @@ def _read_truth(file: Path) -> Truth:
     return truth
 
 
-def _read_guesses(path: Path, truth: Truth) -> tuple[dict[str, Any], list[metrics.Guess]]:
+def _read_guesses(path: Path, truth: Truth) -> tuple[dict[str, Any], list[ranking.Guess]]:
     """Any tool's report will do, if its proposals have an image, a bbox and a score."""
     document = read_json(report_file(path))
     try:
         guesses = [
-            metrics.Guess(p["image"], p.get("annotation_id"), geometry.from_xywh(p["bbox"]), +p["score"], p.get("type"))
+            ranking.Guess(p["image"], p.get("annotation_id"), geometry.from_xywh(p["bbox"]), +p["score"], p.get("type"))
             for p in document["proposals"]
         ]
     except (KeyError, TypeError, ValueError, AttributeError) as error:

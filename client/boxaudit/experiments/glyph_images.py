@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from boxaudit.experiments.glyph_files import Glyphs, read_glyphs
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import BoxauditError, DatasetError, ImageError
 from boxaudit_core.formats.coco_writer import write_coco
-from boxaudit_core.formats.source import images_below
-from boxaudit_core.geometry import Array
-from boxaudit_core.glyphs import Glyphs, read_glyphs
-from boxaudit_core.progress import Progress
-from boxaudit_core.records import Box, Dataset, Label, Sample
-from boxaudit_core.seeds import require_seed
-from boxaudit_core.storage import require_empty
+from boxaudit_core.formats.files import images_below
+from boxaudit_core.geometry import Array, Box
+from boxaudit_core.records import Dataset, Label, Sample
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_core.runtime.seeds import require_seed
+from boxaudit_core.runtime.storage import require_empty
 
 SIZE, GLYPHS_PER_IMAGE, GLYPH_SIZE, OPACITY = 320, (1, 8), (20, 100), (0.5, 1.0)
 # The share of the glyphs, and of the photographs, that only the test images show.

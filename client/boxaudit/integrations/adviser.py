@@ -13,10 +13,10 @@ import httpx
 from boxaudit.auditing import backends
 from boxaudit.datasets import reading
 from boxaudit.retrying import Retrying, passing, secret
-from boxaudit_core import groups
-from boxaudit_core.decisions import FILE, Decision, not_rejected, now, read_decisions, record_decision
+from boxaudit_core.corrections.decisions import FILE, Decision, not_rejected, now, read_decisions, record_decision
 from boxaudit_core.errors import BoxauditError, ServiceError
 from boxaudit_core.records import Backend, Label, Proposal, Query
+from boxaudit_core.runtime import hashing
 
 MIN_SCORE = 0.5
 
@@ -24,7 +24,7 @@ MIN_SCORE = 0.5
 class Adviser:
     def __init__(self, backend: Backend, min_score: float, decisions: Path | None) -> None:
         self._backend, self._min_score, self._file = backend, min_score, decisions
-        self.identity = groups.digest(ascii((backend.model().identity, min_score)).encode())
+        self.identity = hashing.digest(ascii((backend.model().identity, min_score)).encode())
         audit = decisions.parent if decisions and (decisions.parent / reading.FILE).is_file() else None
         self._audited = set(reading.noted_labels(audit) if audit else ())
         stems = Counter(map(_stem, self._audited))
@@ -59,7 +59,7 @@ class Adviser:
 
 def rejection(proposal: Proposal, by: str) -> Decision:
     about = proposal.image, proposal.type, proposal.category, proposal.xyxy
-    id = groups.digest(ascii((by, about)).encode())[:16]
+    id = hashing.digest(ascii((by, about)).encode())[:16]
     return Decision(id, by, "", "reject", "proposal", *about, proposal.annotation_id, proposal.position)
 
 

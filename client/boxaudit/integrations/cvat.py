@@ -11,10 +11,11 @@ import numpy as np
 from boxaudit.integrations import webhook
 from boxaudit.integrations.adviser import Adviser, Tool, fix_in_words, rejection
 from boxaudit_core import geometry
-from boxaudit_core.decisions import SAME_OBJECT
+from boxaudit_core.corrections.decisions import SAME_OBJECT
 from boxaudit_core.errors import BoxauditError, ImageError
-from boxaudit_core.progress import Progress
-from boxaudit_core.records import Box, Label, Proposal
+from boxaudit_core.geometry import Box
+from boxaudit_core.records import Label, Proposal
+from boxaudit_core.runtime.progress import Progress
 
 # How an issue's first comment starts. That is how it is known again.
 _MARK = re.compile(r"boxaudit (missing|wrong class|misplaced|spurious):")

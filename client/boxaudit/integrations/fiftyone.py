@@ -11,8 +11,9 @@ from boxaudit.auditing.audit import audit
 from boxaudit.reports.report import worth_a_look
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import DatasetError, ImageError
-from boxaudit_core.records import Box, Proposal, Report, Size, Suggestion
-from boxaudit_core.storage import write_atomically
+from boxaudit_core.geometry import Box, Size
+from boxaudit_core.records import Proposal, Report, Suggestion
+from boxaudit_core.runtime.storage import write_atomically
 
 
 def audit_fiftyone(

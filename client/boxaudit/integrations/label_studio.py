@@ -19,15 +19,17 @@ import httpx
 
 from boxaudit.integrations.adviser import Adviser, Tool, rejection
 from boxaudit.integrations.label_studio_config import Controls
-from boxaudit_core import geometry, groups, images
-from boxaudit_core.decisions import Decision, DecisionSchema, not_rejected
+from boxaudit_core import geometry, images
+from boxaudit_core.corrections.decisions import Decision, DecisionSchema, not_rejected
 from boxaudit_core.errors import ImageError, ServiceError
 from boxaudit_core.formats import label_studio as export
+from boxaudit_core.formats.files import images_below
 from boxaudit_core.formats.image_finder import ImageFinder
 from boxaudit_core.formats.label_studio import Record
-from boxaudit_core.formats.source import images_below
-from boxaudit_core.progress import Progress
-from boxaudit_core.records import Proposal, Size
+from boxaudit_core.geometry import Size
+from boxaudit_core.records import Proposal
+from boxaudit_core.runtime import hashing
+from boxaudit_core.runtime.progress import Progress
 
 VERSION = "boxaudit"
 POLL_SECONDS, PAGE = 1, 100
@@ -134,7 +136,7 @@ class Connection:
             return None, None
         results = task["annotations"][chosen]["result"] or []
         asked = results, task["data"].get(self._controls.data_key), self._adviser.identity
-        return results, groups.digest(json.dumps(asked, sort_keys=True).encode())[:16]
+        return results, hashing.digest(json.dumps(asked, sort_keys=True).encode())[:16]
 
     def _update(self, task: Record) -> None:
         if self._is_settled(task):

@@ -8,7 +8,8 @@ from boxaudit_core import geometry
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.formats import label_studio as export
 from boxaudit_core.formats.label_studio import Record
-from boxaudit_core.records import Box, Proposal, Size
+from boxaudit_core.geometry import Box, Size
+from boxaudit_core.records import Proposal
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from boxaudit_core.errors import BoxauditError, ServiceError
-from boxaudit_core.progress import Progress
+from boxaudit_core.runtime.progress import Progress
 
 MAX_BODY_BYTES = 2**20
 

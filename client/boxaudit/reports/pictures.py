@@ -9,8 +9,8 @@ from PIL import Image
 
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import ImageError
-from boxaudit_core.geometry import Array
-from boxaudit_core.records import Box, Proposal, Sample
+from boxaudit_core.geometry import Array, Box
+from boxaudit_core.records import Proposal, Sample
 
 SIDE = 320
 # The crop is this many times the size of the boxes, and no smaller than MIN_CROP pixels.

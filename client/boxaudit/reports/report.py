@@ -9,16 +9,17 @@ import numpy as np
 
 from boxaudit.reports.pages import render
 from boxaudit.reports.pictures import picture
+from boxaudit.reports.spreadsheet import write_csv
 from boxaudit.reports.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
-from boxaudit_core import geometry, quick
-from boxaudit_core.bulk import no_garbage_collection
+from boxaudit_core import geometry
+from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.leakage import Duplicates
-from boxaudit_core.overlapping import overlapped
-from boxaudit_core.records import ERROR_TYPES, Box, Dataset, Proposal, Report
-from boxaudit_core.schemas import REPORT_VERSION, ReportSchema
-from boxaudit_core.spreadsheet import write_csv
-from boxaudit_core.storage import read_versioned, write_atomically
+from boxaudit_core.geometry import Box
+from boxaudit_core.records import ERROR_TYPES, Dataset, Proposal, Report, codec
+from boxaudit_core.records.schemas import REPORT_VERSION, ReportSchema
+from boxaudit_core.runtime.gc import no_garbage_collection
+from boxaudit_core.runtime.parallel import parallel_map
+from boxaudit_core.runtime.storage import read_versioned, write_atomically
 
 # Proposals less probable than this stay in report.json, and are not put before people.
 MIN_SHOWN = 0.3
@@ -37,7 +38,7 @@ def read_report(path: str | Path) -> Report:
     if not report_file(path).is_file():
         raise BoxauditError(f"There is no report in {path}. Name the folder that an audit was given as --out.")
     try:
-        return quick.reader(ReportSchema())(read_versioned(report_file(path), REPORT_VERSION, BoxauditError))
+        return codec.reader(ReportSchema())(read_versioned(report_file(path), REPORT_VERSION, BoxauditError))
     except (TypeError, ValueError) as error:
         raise BoxauditError(f"The report in {path} is damaged: {error}.") from error
 
@@ -48,7 +49,7 @@ def write_report(report: Report, dataset: Dataset, out: Path, group_by: str | No
     if not (report.shard or report.batch):
         # An audit that needed no image should not start to read them now.
         trust = assess(dataset, Duplicates(dataset, group_by) if report.model.needs_images else None, report, Suppose())
-    plain = {"format_version": REPORT_VERSION, **quick.writer(ReportSchema())(report), "trust": trust}
+    plain = {"format_version": REPORT_VERSION, **codec.writer(ReportSchema())(report), "trust": trust}
     write_atomically(out / "report.json", json.dumps(plain).encode())
     shown = worth_a_look(report)
     write_atomically(out / "report.html", _page(report, shown, dataset, trust).encode(errors="replace"))
@@ -70,7 +71,7 @@ def _page(report: Report, shown: list[Proposal], dataset: Dataset, trust: dict[s
     samples = {sample.name: sample for sample in dataset.samples}
     queues = {type: [rank for rank, proposal in enumerate(shown) if proposal.type == type] for type in ERROR_TYPES}
     ranks = sorted(rank for queue in queues.values() for rank in queue[:PICTURES_PER_TYPE])
-    pictures = overlapped(lambda rank: picture(shown[rank], samples[shown[rank].image]), ranks, 4)
+    pictures = parallel_map(lambda rank: picture(shown[rank], samples[shown[rank].image]), ranks, 4)
     counts, edges = np.histogram(
         [proposal.score for proposal in shown], 7, (MIN_SHOWN, 1) if _bounded(report) else None
     )

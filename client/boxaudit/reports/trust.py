@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from boxaudit.reports.pictures import whole_picture
-from boxaudit_core import rates, slices
-from boxaudit_core.leakage import Duplicates
-from boxaudit_core.overlapping import overlapped
+from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.records import Dataset, Report
+from boxaudit_core.runtime.parallel import parallel_map
+from boxaudit_core.statistics import intervals, slices
 
 PAIRS_SHOWN, CONFUSIONS_SHOWN = 24, 10
 
@@ -26,7 +26,7 @@ class Suppose:
 
 def assess(dataset: Dataset, duplicates: Duplicates | None, report: Report | None, suppose: Suppose) -> dict[str, Any]:
     """What cannot be told without the images, or without probabilities, is None."""
-    needed, wrong = rates.objects_needed(suppose.recall, suppose.margin), suppose.wrong_classes
+    needed, wrong = intervals.objects_needed(suppose.recall, suppose.margin), suppose.wrong_classes
     report = report if report and report.method == "calibrated" else None
     if report and wrong is None and (judged := sum(slices.judged_counts(report, dataset).values())):
         wrong = sum(proposal.score for proposal in report.queue("wrong_class")) / judged
@@ -58,8 +58,8 @@ def _cells(dataset: Dataset, recall: float, needed: int) -> list[dict[str, Any]]
             "split": split,
             "class": name,
             "objects": counts[split, name],
-            "wilson": [round(end, 3) for end in rates.wilson_interval(recall, counts[split, name])],
-            "normal_margin": round(rates.normal_margin(recall, counts[split, name]), 3),
+            "wilson": [round(end, 3) for end in intervals.wilson_interval(recall, counts[split, name])],
+            "normal_margin": round(intervals.normal_margin(recall, counts[split, name]), 3),
             "more_needed": max(needed - counts[split, name], 0),
         }
         for split in splits
@@ -71,12 +71,12 @@ def _cells(dataset: Dataset, recall: float, needed: int) -> list[dict[str, Any]]
 def _class_noise(wrong: float, dataset: Dataset, accuracy: float) -> dict[str, Any] | None:
     if (classes := len({label.category for sample in dataset.samples for label in sample.labels} - {""})) < 2:
         return None
-    corrected = rates.corrected_accuracy(accuracy, wrong, classes)
+    corrected = intervals.corrected_accuracy(accuracy, wrong, classes)
     return {
         "wrong_classes": round(wrong, 4),
         "classes": classes,
         "accuracy": accuracy,
-        "measured_if_true": round(rates.measured_accuracy(accuracy, wrong, classes), 4),
+        "measured_if_true": round(intervals.measured_accuracy(accuracy, wrong, classes), 4),
         "true_if_measured": corrected and round(corrected, 4),
     }
 
@@ -86,4 +86,4 @@ def pair_pictures(trust: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     shown = [one["pair"] for key in ("leakage", "conflicting_duplicates") for one in (trust[key] or [])[:PAIRS_SHOWN]]
     names = {name for pair in (*shown, *trust.get("near_duplicates", [])[:PAIRS_SHOWN]) for name in pair[:2]}
     samples = [sample for sample in dataset.samples if sample.name in names]
-    return {s.name: (made, s.split) for s, made in zip(samples, overlapped(whole_picture, samples, 4), strict=True)}
+    return {s.name: (made, s.split) for s, made in zip(samples, parallel_map(whole_picture, samples, 4), strict=True)}

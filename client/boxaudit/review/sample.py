@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from boxaudit_core.decisions import Decision, accepted
+from boxaudit_core.corrections.decisions import Decision, accepted
 
 
 def random_order(names: Iterable[str]) -> list[str]:

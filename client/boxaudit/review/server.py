@@ -17,10 +17,11 @@ from marshmallow import ValidationError
 from boxaudit.datasets.reading import audited_dataset
 from boxaudit.reports.report import read_report
 from boxaudit.review.session import Session
-from boxaudit_core import decisions
+from boxaudit_core.corrections import decisions
 from boxaudit_core.errors import BoxauditError, DatasetError
-from boxaudit_core.progress import Progress
-from boxaudit_core.schemas import field_errors, parse_json
+from boxaudit_core.protocol import parse_json
+from boxaudit_core.records.schemas import field_errors
+from boxaudit_core.runtime.progress import Progress
 
 MAX_BODY_BYTES = 2**16
 _PAGE = {file.name: file for file in files("boxaudit.review").joinpath("page").iterdir()}

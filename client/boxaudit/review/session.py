@@ -11,9 +11,11 @@ from typing import Any
 from marshmallow import Schema, ValidationError, fields, validate
 
 from boxaudit.review import sample as sampling
-from boxaudit_core import decisions, fixing, geometry, images, rates, rules
-from boxaudit_core.decisions import Decision
+from boxaudit_core import geometry, images, rules
+from boxaudit_core.corrections import decisions, fixes
+from boxaudit_core.corrections.decisions import Decision
 from boxaudit_core.records import ERROR_TYPES, Dataset, ErrorType, Label, Report, Sample, Suggestion
+from boxaudit_core.statistics import intervals
 
 # Precision is also given over this many of the latest decisions, since it falls on the way down the list.
 RECENT = 20
@@ -87,19 +89,19 @@ class Session:
         """A blind one shows nothing that came of a proposal."""
         sample = self._samples[image]
         own = (d for d in self._decisions if d.image == sample.name and (d.origin == "sample" or not blind))
-        fixes = []
+        shown = []
         for d in decisions.accepted(own):
-            position = None if d.type == "missing" else fixing.position_of(d, sample.labels)
+            position = None if d.type == "missing" else fixes.position_of(d, sample.labels)
             # One whose label is gone, or whose object has a label now, was applied before this audit.
             new = [Label("", d.fix.category or "", d.fix.xyxy)] if d.fix and d.fix.xyxy else []
-            if d.fix and (position is not None or (d.type == "missing" and not fixing.repeats(new[0], sample.labels))):
-                fixes.append({"id": d.id, "position": position, **_for_page(d.fix, d.category)})
+            if d.fix and (position is not None or (d.type == "missing" and not fixes.repeats(new[0], sample.labels))):
+                shown.append({"id": d.id, "position": position, **_for_page(d.fix, d.category)})
         # Broken labels and exact duplicates are findings, which no review could see or decide.
         usable = ((position, sample.labels[position]) for position in _usable(sample))
         labels = [
             {"position": at, "category": one.category, "xyxy": one.xyxy, "crowd": one.crowd} for at, one in usable
         ]
-        return {"image": image, "name": sample.name, "size": sample.size_wh, "labels": labels, "fixes": fixes}
+        return {"image": image, "name": sample.name, "size": sample.size_wh, "labels": labels, "fixes": shown}
 
     def picture(self, image: int) -> bytes:
         """As the model saw it, which a browser would not show of every file."""
@@ -171,7 +173,7 @@ class Session:
 
     def _tally(self) -> dict[str, Any]:
         verdicts = [decision.verdict for decision in sorted(self._decided.values(), key=lambda decision: decision.at)]
-        estimate = rates.estimate(sampling.checked_so_far(self._order, self._decisions))
+        estimate = intervals.estimate(sampling.checked_so_far(self._order, self._decisions))
         return {
             "all": Counter(verdicts),
             "recent": Counter(verdicts[-RECENT:]),

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
-from boxaudit_core.bulk import no_garbage_collection
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats import bdd100k, coco, cvat, kitti, label_studio, labelme, voc, yolo
+from boxaudit_core.formats.files import DatasetPaths, read_names
 from boxaudit_core.formats.recognising import label_files
-from boxaudit_core.formats.source import Source, read_names
 from boxaudit_core.records import Dataset
+from boxaudit_core.runtime.gc import no_garbage_collection
 
 READERS = {
     "coco": coco.read,
@@ -36,7 +36,7 @@ def read_dataset(
             raise DatasetError(f"There is no file or folder {given}.")
     if format is not None and format not in READERS:
         raise DatasetError(f"Unknown format {format!r}; choose from {', '.join(READERS)}.")
-    source = Source(
+    source = DatasetPaths(
         Path(path).absolute(), Path(images).absolute() if images else None, read_names(Path(names)) if names else None
     )
     tried = [format] if format else list(READERS)

@@ -6,14 +6,14 @@ from typing import Any
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, plain_id, tags_in
+from boxaudit_core.formats.files import DatasetPaths, images_below, read_json, split_in
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
 CORNERS = ("x1", "y1", "x2", "y2")
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     builder, entries = Builder("bdd100k", source), []
     for file in files:
         document, label_file = read_json(file), source.relative(file)

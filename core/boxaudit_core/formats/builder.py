@@ -8,8 +8,9 @@ from typing import Any
 
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import ImageError
-from boxaudit_core.formats.source import Source
-from boxaudit_core.records import Dataset, Finding, Label, LabelId, Sample, Size, Tags
+from boxaudit_core.formats.files import DatasetPaths
+from boxaudit_core.geometry import Size
+from boxaudit_core.records import Dataset, Finding, Label, LabelId, Sample, Tags
 from boxaudit_core.rules import finding
 
 
@@ -40,7 +41,7 @@ def tags_in(record: Any, but: Container[str] = ()) -> Tags:
 
 
 class Builder:
-    def __init__(self, format: str, source: Source) -> None:
+    def __init__(self, format: str, source: DatasetPaths) -> None:
         self.format, self._root = format, source.root
         self.samples: list[Sample] = []
         self.findings: list[Finding] = []

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, declared_size, plain_id, tags_in
+from boxaudit_core.formats.files import DatasetPaths, images_below, read_json, split_in
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, images_below, read_json, split_in
-from boxaudit_core.geometry import NO_BOX, from_xywh, hull
-from boxaudit_core.masks import mask_text
-from boxaudit_core.records import Box, Dataset, Label, LabelId
+from boxaudit_core.geometry import NO_BOX, Box, from_xywh, hull
+from boxaudit_core.geometry.masks import mask_text
+from boxaudit_core.records import Dataset, Label, LabelId
 from boxaudit_core.rules import label_finding
 
 _SECTIONS = ("images", "annotations", "categories")
@@ -31,7 +31,7 @@ class _Image(NamedTuple):
     labels: list[Label]
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     builder, classes = Builder("coco", source), list[tuple[str, str]]()
     entries: list[tuple[Path, str, _Image]] = []
     for file in files:

@@ -7,7 +7,7 @@ from pathlib import Path
 from boxaudit_core import geometry
 from boxaudit_core.formats.coco import as_number
 from boxaudit_core.records import Dataset
-from boxaudit_core.storage import write_atomically
+from boxaudit_core.runtime.storage import write_atomically
 
 
 def write_coco(dataset: Dataset, file: Path) -> None:

@@ -9,16 +9,17 @@ from xml.etree.ElementTree import Element
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, declared_size, tags_in
+from boxaudit_core.formats.files import DatasetPaths, images_below, split_in
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, images_below, split_in
-from boxaudit_core.records import Dataset, Label, Size, Tags
+from boxaudit_core.geometry import Size
+from boxaudit_core.records import Dataset, Label, Tags
 
 CORNERS = ("xtl", "ytl", "xbr", "ybr")
 # The image's name, its place, its split, its declared size, its labels and its tags.
 _Entry = tuple[str, str, str | None, Size | None, list[Label], Tags]
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     builder, finder = Builder("cvat", source), ImageFinder(images_below(source.image_root))
     entries: list[tuple[Path, _Entry]] = []
     classes: list[str] = []

@@ -6,8 +6,8 @@ from pathlib import Path
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder
+from boxaudit_core.formats.files import DatasetPaths, images_below, numbered_lines, split_in
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, images_below, numbered_lines, split_in
 from boxaudit_core.records import ANY_CLASS, Dataset, Label
 
 _NUMBER = r"[ \t]+(?:[-+]?[\d.]+(?:[eE][-+]?\d+)?|nan|inf)"
@@ -16,7 +16,7 @@ _RECORD = re.compile(rf"(\S.{{0,99}}?)((?:{_NUMBER}){{3}})((?:{_NUMBER}){{4}})((
 IGNORED = "DontCare"
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     builder, images = Builder("kitti", source), images_below(source.image_root)
     # label_2 goes with image_2, not with the other camera's image_3.
     wanted = [

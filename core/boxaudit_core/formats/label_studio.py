@@ -9,8 +9,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import DatasetError, ImageError
 from boxaudit_core.formats.builder import Builder, plain_id, tags_in
+from boxaudit_core.formats.files import DatasetPaths, images_below, read_json, split_in
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
 SIDES, BOX_TYPES, CLASS_KEYS = (
@@ -24,7 +24,7 @@ UPLOAD_PREFIX = r"^upload/.*/[0-9a-f]{8}-"
 Record = dict[str, Any]
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     builder, entries = Builder("label-studio", source), []
     for file in files:
         tasks, label_file = read_json(file), source.relative(file)

@@ -7,15 +7,15 @@ from typing import Any
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder, declared_size, tags_in
+from boxaudit_core.formats.files import DatasetPaths, images_below, read_json, split_in
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, images_below, read_json, split_in
 from boxaudit_core.records import Dataset, Label
 
 _OWN_FIELDS = ("version", "shapes", "imagePath", "imageData", "imageWidth", "imageHeight")
 _NO_AREA = ("point", "points", "line", "linestrip")
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     builder, finder = Builder("labelme", source), ImageFinder(images_below(source.image_root))
     paths = finder.find_all([(file.stem, file) for file in files])
     taken = set(paths)

@@ -12,8 +12,8 @@ import numpy as np
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats import coco, yolo
+from boxaudit_core.formats.files import DatasetPaths, files_below, numbered_lines, read_json, read_names
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, files_below, numbered_lines, read_json, read_names
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import Dataset
 
@@ -141,6 +141,6 @@ def _yolo(folder: Path, dataset: Dataset) -> _Rows:
                 (owner if size_wh else -1, *geometry.scaled(xyxy, size_wh or (1, 1)), values[4 if boxed else -1])
             )
             ids.append(coco.key(category))
-    table, names = np.array(rows).reshape(-1, 6), yolo.names_nearby(Source(folder, folder, None))
+    table, names = np.array(rows).reshape(-1, 6), yolo.names_nearby(DatasetPaths(folder, folder, None))
     own = None if names is None else {str(number): name for number, name in enumerate(names) if name}
     return table[:, 0].astype(np.int64), table[:, 1:5], table[:, 5], ids, own

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from boxaudit_core.formats import kitti, yolo
-from boxaudit_core.formats.source import Source
+from boxaudit_core.formats.files import DatasetPaths
 
 # Keys that a file of each format has somewhere. The first that fits wins.
 _JSON_KEYS = (
@@ -18,7 +18,7 @@ _JSON_KEYS = (
 _PER_IMAGE = ("labelme", "voc", "kitti")
 
 
-def label_files(source: Source) -> dict[str, list[Path]]:
+def label_files(source: DatasetPaths) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = defaultdict(list)
     beside: dict[tuple[Path, str], str] = {}
     candidates = source.with_suffix(".json", ".xml") + [

@@ -14,7 +14,7 @@ import yaml
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.coco import key
 from boxaudit_core.formats.coco_writer import write_coco
-from boxaudit_core.formats.source import read_json
+from boxaudit_core.formats.files import read_json
 from boxaudit_core.records import Dataset, Sample
 
 # The formats with a label file for each image: the folders of a split's images and of its labels.

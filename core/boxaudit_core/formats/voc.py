@@ -5,14 +5,14 @@ from xml.etree import ElementTree
 
 from boxaudit_core import geometry
 from boxaudit_core.formats.builder import Builder, declared_size, tags_in
+from boxaudit_core.formats.files import DatasetPaths, images_below, read_text, split_in
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import Source, images_below, read_text, split_in
 from boxaudit_core.records import Dataset, Label, Tags
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     builder, splits = Builder("voc", source), _splits(source.root / "ImageSets" / "Main")
     finder = ImageFinder(images_below(source.image_root))
     paths = finder.find_all([(file.stem, file) for file in files])

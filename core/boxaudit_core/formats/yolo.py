@@ -10,9 +10,8 @@ from typing import Any
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.formats.builder import Builder
-from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.formats.source import (
-    Source,
+from boxaudit_core.formats.files import (
+    DatasetPaths,
     files_below,
     images_below,
     numbered_lines,
@@ -20,6 +19,7 @@ from boxaudit_core.formats.source import (
     read_yaml,
     split_in,
 )
+from boxaudit_core.formats.image_finder import ImageFinder
 from boxaudit_core.records import Dataset, Label
 
 LABEL_LINE = re.compile(rb"^(?:\xef\xbb\xbf)?[ \t]*\d[\d.]*(?:[ \t,]+[-+.\deE]+){4}", re.MULTILINE)
@@ -27,7 +27,7 @@ _NOT_LABELS = re.compile(r"classes|_?darknet|labels|labelmap|readme.*|licen[cs]e
 _NAME_FILES = re.compile(r"classes\.txt|.*\.names|.*\.labels", re.IGNORECASE)
 
 
-def label_files(source: Source) -> list[Path]:
+def label_files(source: DatasetPaths) -> list[Path]:
     """The dataset's YAML files, or failing those a text file that holds labels."""
     yamls = source.with_suffix(".yaml", ".yml")
     if configs := [file for file in yamls if re.search(rb"\bnames[\"']?\s*:", file.read_bytes())]:
@@ -36,7 +36,7 @@ def label_files(source: Source) -> list[Path]:
     return next(([file] for file in source.with_suffix(".txt") if LABEL_LINE.search(file.read_bytes())), [])
 
 
-def read(source: Source, files: list[Path]) -> Dataset:
+def read(source: DatasetPaths, files: list[Path]) -> Dataset:
     if len(files) > 1:
         raise DatasetError(f"Several files describe a dataset: {', '.join(map(source.relative, files))}. Name one.")
     builder, described = Builder("yolo", source), files[0].suffix.lower() != ".txt"
@@ -84,7 +84,7 @@ def may_hold_labels(file: Path) -> bool:
     return file.suffix.lower() == ".txt" and not _NOT_LABELS.fullmatch(file.stem)
 
 
-def names_nearby(source: Source) -> tuple[str, ...] | None:
+def names_nearby(source: DatasetPaths) -> tuple[str, ...] | None:
     nearby = [*source.files, *sorted(source.root.iterdir())]
     configs = [file for file in nearby if file.name in ("data.yaml", "dataset.yaml")]
     lists = {
@@ -147,7 +147,7 @@ def _new_place(image: Path, folders: dict[Path, Path]) -> Path:
     return folders[image.parent] / usual.name if image.parent in folders else usual
 
 
-def _pair(images: list[Path], source: Source, listed: bool) -> tuple[dict[Path, Path], list[Path]]:
+def _pair(images: list[Path], source: DatasetPaths, listed: bool) -> tuple[dict[Path, Path], list[Path]]:
     """Each image's label file, and the label files that have no image."""
     # With --images, labels that lie beside those images belong to some other labelling.
     label_of = {

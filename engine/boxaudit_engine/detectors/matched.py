@@ -7,10 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, best_match, iou, nms, sizes
-from boxaudit_core.records import Size
+from boxaudit_core.geometry import Array, Size, best_match, iou, nms, sizes
 from boxaudit_engine.detectors.recent import Recent
-from boxaudit_engine.evidence import FirstStage, Readings, SecondStage, Targets
+from boxaudit_engine.evidence import FirstStage, RoIPredictions, SecondStage, Targets
 
 # An output speaks for a box in full from the second overlap, and not at all below the first.
 NEAR_IOU, MATCH_IOU = 0.15, 0.5
@@ -22,24 +21,24 @@ class MatchedView:
         """`probabilities` is (Q, C + 1), and Q is at least 1."""
         self.size_wh, self._xyxy, self._probabilities, self._appearance = size_wh, xyxy, probabilities, appearance
         self._foreground = 1 - probabilities[:, -1]
-        self._readings = Recent[Readings]()
+        self._readings = Recent[RoIPredictions]()
         self.nbytes = 2 * (xyxy.nbytes + probabilities.nbytes + appearance.nbytes)
 
     @cached_property
-    def detections(self) -> Readings:
+    def detections(self) -> RoIPredictions:
         outputs = np.flatnonzero(self._foreground >= MIN_FOREGROUND)
         found = self._reading(self._xyxy[outputs], outputs, np.ones(len(outputs)))
         return found[nms(found.xyxy, found.confidence, DETECTION_NMS)]
 
-    def read(self, xyxy: Array) -> Readings:
+    def read(self, xyxy: Array) -> RoIPredictions:
         return self._readings.get(xyxy, self._read)
 
-    def _read(self, xyxy: Array) -> Readings:
+    def _read(self, xyxy: Array) -> RoIPredictions:
         overlap = iou(xyxy, self._xyxy)
         output = (overlap**2 * (0.05 + self._foreground)).argmax(1)
         return self._reading(xyxy, output, overlap[np.arange(len(xyxy)), output])
 
-    def _reading(self, xyxy: Array, output: Array, overlap: Array) -> Readings:
+    def _reading(self, xyxy: Array, output: Array, overlap: Array) -> RoIPredictions:
         say = np.clip((overlap - NEAR_IOU) / (MATCH_IOU - NEAR_IOU), 1e-3, 1)[:, None]
         probabilities = self._probabilities[output] * say
         probabilities[:, -1:] += 1 - say
@@ -48,7 +47,7 @@ class MatchedView:
         votes = np.maximum(iou(refined, self._xyxy) - 0.3, 0) * self._foreground + 1e-9
         apart = np.einsum("nq,nqe->ne", votes, np.abs(refined[:, None] - self._xyxy)) / votes.sum(1, keepdims=True)
         spread = (apart + 1) / np.tile(np.maximum(sizes(refined), 1), 2) + 0.02
-        return Readings(xyxy, probabilities, refined, overlap, spread, self._appearance[output] * say)
+        return RoIPredictions(xyxy, probabilities, refined, overlap, spread, self._appearance[output] * say)
 
     def objectness(self, xyxy: Array) -> Array:
         return (iou(xyxy, self._xyxy) ** 2 * self._foreground).sum(1)

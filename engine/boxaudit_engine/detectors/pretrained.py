@@ -10,11 +10,11 @@ import torch
 from boxaudit_core import geometry, images
 from boxaudit_core.errors import ModelError
 from boxaudit_core.geometry import Array
+from boxaudit_engine.backbones import hardware
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors import hardware
 from boxaudit_engine.detectors.class_match import ClassMatch
 from boxaudit_engine.detectors.matched import MatchedView
-from boxaudit_engine.evidence import Subject, View
+from boxaudit_engine.evidence import ImageRef, View
 
 _DECODE_PIXELS = 1333
 
@@ -46,7 +46,7 @@ class PretrainedDetector:
         config = self._model.config
         self.classes = ClassMatch.of([config.id2label[index] for index in range(config.num_labels)], classes, mapping)
 
-    def view(self, subject: Subject, fold: int) -> View:
+    def view(self, subject: ImageRef, fold: int) -> View:
         def compute() -> dict[str, Array]:
             return self._outputs(subject.content)
 

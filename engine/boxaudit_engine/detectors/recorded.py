@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from boxaudit_core import geometry, groups
+from boxaudit_core import geometry
 from boxaudit_core.errors import ImageError, ModelError
 from boxaudit_core.formats.predictions import Predictions
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import Dataset
+from boxaudit_core.runtime import hashing
 from boxaudit_engine.detectors.class_match import ClassMatch
 from boxaudit_engine.detectors.matched import MatchedView
-from boxaudit_engine.evidence import Subject, View
+from boxaudit_engine.evidence import ImageRef, View
 
 MIN_SCORE, MAX_SCORE = 0.01, 0.999
 # Models list one box once for each class that it might be. Boxes that overlap this much are one.
@@ -62,13 +63,13 @@ class RecordedDetector:
     def covers(self, name: str) -> bool:
         return name in self._index
 
-    def subject(self, name: str) -> Subject:
+    def subject(self, name: str) -> ImageRef:
         if not self.covers(name):
             raise ImageError("The predictions do not cover this image.")
         size_wh = tuple(self._arrays["sizes"][self._index[name]].tolist())
-        return Subject(name, b"", groups.digest(name.encode(errors="replace")), size_wh)
+        return ImageRef(name, b"", hashing.digest(name.encode(errors="replace")), size_wh)
 
-    def view(self, subject: Subject, fold: int) -> View:
+    def view(self, subject: ImageRef, fold: int) -> View:
         index = self._index[subject.name]
         own = slice(*self._arrays["starts"][index : index + 2])
         xyxy = geometry.clip(self._arrays["xyxy"][own].astype(np.float64), subject.size_wh)

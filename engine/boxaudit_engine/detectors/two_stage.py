@@ -8,9 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, iou, nms, paired_iou
-from boxaudit_core.records import Size
-from boxaudit_engine.evidence import FirstStage, Readings, Targets
+from boxaudit_core.geometry import Array, Size, iou, nms, paired_iou
+from boxaudit_engine.evidence import FirstStage, RoIPredictions, Targets
 
 BACKGROUND, IGNORED = -1, -2
 MAX_PROPOSALS, MIN_FOREGROUND = 2000, 0.02
@@ -25,7 +24,7 @@ class TwoStageView(ABC):
         self._last: tuple[Targets, tuple[Array, Array]] | None = None
 
     @abstractmethod
-    def read(self, xyxy: Array) -> Readings: ...
+    def read(self, xyxy: Array) -> RoIPredictions: ...
 
     @abstractmethod
     def assign_anchors(self, targets: Targets) -> tuple[Array, Array]:
@@ -35,12 +34,12 @@ class TwoStageView(ABC):
     def anchor_losses(self, anchors: Array, assigned: Array, targets: Targets) -> tuple[Array, Array]:
         """The classification and regression loss of the given anchors; `assigned` is theirs."""
 
-    def _settle(self, proposals: Array) -> Readings:
+    def _settle(self, proposals: Array) -> RoIPredictions:
         """The reading on which a proposal stands or falls as a detection."""
         return self.read(proposals)
 
     @cached_property
-    def detections(self) -> Readings:
+    def detections(self) -> RoIPredictions:
         found = self._settle(self._proposals[self._likely])
         found = found[found.foreground >= MIN_FOREGROUND]
         return self.read(found.refined[nms(found.refined, found.confidence, DETECTION_NMS)])

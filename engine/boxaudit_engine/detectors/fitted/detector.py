@@ -11,20 +11,21 @@ import numpy as np
 import torch
 from PIL import Image
 
-from boxaudit_core import geometry, groups, images
+from boxaudit_core import geometry, images
 from boxaudit_core.geometry import Array
-from boxaudit_core.overlapping import overlapped
-from boxaudit_core.progress import Progress
+from boxaudit_core.runtime import hashing
+from boxaudit_core.runtime.parallel import parallel_map
+from boxaudit_core.runtime.progress import Progress
+from boxaudit_engine.backbones import features, hardware
+from boxaudit_engine.backbones.features import Maps, Projection
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors import hardware
-from boxaudit_engine.detectors.fitted import backbone, training
-from boxaudit_engine.detectors.fitted.backbone import Maps, Projection
+from boxaudit_engine.detectors.fitted import training
 from boxaudit_engine.detectors.fitted.network import Head
-from boxaudit_engine.detectors.fitted.objective import Lesson
+from boxaudit_engine.detectors.fitted.objective import TrainingTargets
 from boxaudit_engine.detectors.fitted.view import FittedView
-from boxaudit_engine.evidence import Subject, Targets, View
-from boxaudit_engine.folds import FOLDS
+from boxaudit_engine.evidence import ImageRef, Targets, View
 from boxaudit_engine.labelling import Example
+from boxaudit_engine.model.folds import FOLDS
 
 PROJECTION_IMAGES, BATCHES_AT_ONCE = 24, 3
 
@@ -32,18 +33,18 @@ PROJECTION_IMAGES, BATCHES_AT_ONCE = 24, 3
 def canvas_side(examples: Sequence[Example]) -> int:
     shares = [geometry.area(e.labelling.targets.xyxy) / np.prod(e.subject.size_wh) for e in examples]
     pixels = np.median([np.prod(e.subject.size_wh) for e in examples])
-    return backbone.choose_side(np.sqrt(np.concatenate(shares)), pixels**0.5)
+    return features.choose_side(np.sqrt(np.concatenate(shares)), pixels**0.5)
 
 
 class FittedDetector:
     def __init__(self, side: int, projection: Projection, heads: Sequence[Head], cache: DiskCache | None) -> None:
         self.side, self._projection, self._heads, self._cache = side, projection, heads, cache
 
-    def view(self, subject: Subject, fold: int) -> View:
+    def view(self, subject: ImageRef, fold: int) -> View:
         return FittedView(self._heads[fold], self._maps(subject), subject.size_wh)
 
     def warm_up(self) -> None:
-        raw = backbone.raw_maps([Image.new("RGB", (64, 48))], backbone.grid((4, 3), self.side))
+        raw = features.raw_maps([Image.new("RGB", (64, 48))], features.grid((4, 3), self.side))
         FittedView(self._heads[0], self._projection(*raw)).read(np.array([[8.0, 8, 40, 40]]))
 
     def settings(self) -> dict[str, Any]:
@@ -75,49 +76,51 @@ class FittedDetector:
             pass
         return detector
 
-    def _training(self, fold: int, examples: Sequence[Example], lessons: Sequence[Lesson], seed: int) -> Iterator[None]:
+    def _training(
+        self, fold: int, examples: Sequence[Example], lessons: Sequence[TrainingTargets], seed: int
+    ) -> Iterator[None]:
         return training.train(self._heads[fold], lambda i: self._maps(examples[i].subject), lessons, (seed, fold))
 
-    def _lesson(self, example: Example) -> Lesson:
+    def _lesson(self, example: Example) -> TrainingTargets:
         labels, size_wh = example.labelling, example.subject.size_wh
-        zoom = np.tile(np.multiply(backbone.grid(size_wh, self.side), backbone.CELL) / size_wh, 2)
+        zoom = np.tile(np.multiply(features.grid(size_wh, self.side), features.CELL) / size_wh, 2)
         targets = Targets(labels.targets.xyxy * zoom, labels.targets.classes)
-        return Lesson(targets, labels.exempt * zoom, labels.crowds.xyxy * zoom)
+        return TrainingTargets(targets, labels.exempt * zoom, labels.crowds.xyxy * zoom)
 
-    def _extract(self, subjects: Sequence[Subject], cache: DiskCache, progress: Progress) -> None:
+    def _extract(self, subjects: Sequence[ImageRef], cache: DiskCache, progress: Progress) -> None:
         """Into the cache, in batches of one shape. Some are decoded while another is in the networks."""
         by_grid, size = defaultdict(list), hardware.batch_size()
         for subject in (subject for subject in _distinct(subjects) if self._key(subject) not in cache):
-            by_grid[backbone.grid(subject.size_wh, self.side)].append(subject)
+            by_grid[features.grid(subject.size_wh, self.side)].append(subject)
 
-        def store(batch: list[Subject]) -> list[Subject]:
+        def store(batch: list[ImageRef]) -> list[ImageRef]:
             for subject, raw in zip(batch, _raw_maps(batch, self.side), strict=True):
                 cache.put(self._key(subject), self._projection(raw))
             return batch
 
         batches = [own[start : start + size] for own in by_grid.values() for start in range(0, len(own), size)]
-        done = (subject for batch in overlapped(store, batches, BATCHES_AT_ONCE) for subject in batch)
+        done = (subject for batch in parallel_map(store, batches, BATCHES_AT_ONCE) for subject in batch)
         for _ in progress.over(done, "Extracting features", sum(map(len, batches))):
             pass
 
-    def _maps(self, subject: Subject) -> Maps:
+    def _maps(self, subject: ImageRef) -> Maps:
         def compute() -> Maps:
             return self._projection(*_raw_maps([subject], self.side))
 
         return self._cache.get(self._key(subject), compute) if self._cache else compute()
 
-    def _key(self, subject: Subject) -> str:
-        return f"{subject.digest}-{self.side}-{self._projection.digest[:24]}-{backbone.identity()}"
+    def _key(self, subject: ImageRef) -> str:
+        return f"{subject.digest}-{self.side}-{self._projection.digest[:24]}-{features.identity()}"
 
 
-def _distinct(subjects: Iterable[Subject]) -> list[Subject]:
+def _distinct(subjects: Iterable[ImageRef]) -> list[ImageRef]:
     return list({subject.digest: subject for subject in subjects}.values())
 
 
-def _raw_maps(batch: Sequence[Subject], side: int) -> list[dict[str, torch.Tensor]]:
-    grid_wh = backbone.grid(batch[0].size_wh, side)
-    decoded = [images.decode(subject.content, at_least=max(grid_wh) * backbone.CELL) for subject in batch]
-    return backbone.raw_maps(decoded, grid_wh)
+def _raw_maps(batch: Sequence[ImageRef], side: int) -> list[dict[str, torch.Tensor]]:
+    grid_wh = features.grid(batch[0].size_wh, side)
+    decoded = [images.decode(subject.content, at_least=max(grid_wh) * features.CELL) for subject in batch]
+    return features.raw_maps(decoded, grid_wh)
 
 
 def _projection(examples: Sequence[Example], side: int, cache: DiskCache, progress: Progress) -> Projection:
@@ -129,7 +132,7 @@ def _projection(examples: Sequence[Example], side: int, cache: DiskCache, progre
         maps = (_raw_maps([subject], side)[0] for subject in progress.over(chosen, "Sampling features"))
         return Projection.fit(maps).weights
 
-    key = groups.digest(repr(([subject.digest for subject in chosen], side, backbone.identity())).encode())
+    key = hashing.digest(repr(([subject.digest for subject in chosen], side, features.identity())).encode())
     return Projection(cache.get(key, compute))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from boxaudit_engine.detectors.fitted.backbone import CELL, CHANNELS, Maps
+from boxaudit_engine.backbones.features import CELL, CHANNELS, Maps
 
 STRIDE = CELL // 2
 ANCHOR_SIZE = 40.0
@@ -26,7 +26,7 @@ EDGE_UNIT = 0.1
 
 
 @dataclass(frozen=True)
-class Scene:
+class FeatureMaps:
     """One image after the neck and the first stage."""
 
     coarse: Tensor
@@ -120,7 +120,7 @@ class Head(nn.Module):
         self.content_out = nn.Linear(content, classes + 1)
         self.to(memory_format=torch.channels_last)
 
-    def scene(self, maps: Maps, dropout: np.random.Generator | None = None) -> Scene:
+    def scene(self, maps: Maps, dropout: np.random.Generator | None = None) -> FeatureMaps:
         device = self.box_out.weight.device
         coarse, middle, fine = (torch.from_numpy(maps[level]).to(device).float() for level in CHANNELS)
         if dropout:
@@ -133,9 +133,9 @@ class Head(nn.Module):
         dense = self.dense(x).view(-1, 5)
         anchors = torch.cartesian_prod(torch.arange(2 * h), torch.arange(2 * w)).flip(1).to(device)
         # Most cells are background, and starting from that spares the first steps.
-        return Scene(coarse, self.to_pool(x), fine, (anchors + 0.5) * STRIDE, dense[:, 0] - 3, dense[:, 1:])
+        return FeatureMaps(coarse, self.to_pool(x), fine, (anchors + 0.5) * STRIDE, dense[:, 0] - 3, dense[:, 1:])
 
-    def boxes(self, scene: Scene, xyxy: Tensor) -> BoxOutputs:
+    def boxes(self, scene: FeatureMaps, xyxy: Tensor) -> BoxOutputs:
         outline = self._outline(scene, xyxy)
         # One small network reads all four edges, each turned to the left, and so gets four times the examples.
         turned = outline.transpose(1, 2)
@@ -157,7 +157,7 @@ class Head(nn.Module):
             content[:, :-2],
         )
 
-    def _outline(self, scene: Scene, xyxy: Tensor) -> Tensor:
+    def _outline(self, scene: FeatureMaps, xyxy: Tensor) -> Tensor:
         """(N, POOL, POOL, OUTLINE_CHANNELS): each point around a box, compared with what is in the box's middle."""
         fine = self.fine_in(pool(scene.fine, STRIDE // 2, xyxy, POOL, CONTEXT))
         points = (pool(scene.middle, STRIDE, xyxy, POOL, CONTEXT) + fine).unflatten(1, (POOL, POOL))

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from boxaudit_core import geometry
 from boxaudit_core.geometry import Array
-from boxaudit_engine.detectors.fitted.network import ANCHOR_SIZE, EDGE_UNIT, BoxOutputs, Scene, box_sizes
+from boxaudit_engine.detectors.fitted.network import ANCHOR_SIZE, EDGE_UNIT, BoxOutputs, FeatureMaps, box_sizes
 from boxaudit_engine.detectors.two_stage import BACKGROUND, IGNORED
 from boxaudit_engine.evidence import Targets
 
@@ -21,7 +21,7 @@ BETA, EDGE_WEIGHT = 1 / 9, 0.5
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingTargets:
     """One image's labels on the canvas. `ignored` boxes are neither object nor background."""
 
     targets: Targets
@@ -43,7 +43,7 @@ def assign_anchors(anchors_xy: Array, targets: Targets) -> tuple[Array, Array]:
     return assigned, nearest
 
 
-def ignored_anchors(anchors_xy: Array, lesson: Lesson) -> Array:
+def ignored_anchors(anchors_xy: Array, lesson: TrainingTargets) -> Array:
     near = [_radii(anchors_xy, lesson.ignored) < IGNORED_RADIUS, _radii(anchors_xy, lesson.crowds) < 0.5]
     return np.count_nonzero(np.concatenate(near), axis=0) > 0
 
@@ -66,7 +66,7 @@ def assign_boxes(xyxy: Array, targets: Targets) -> Matching:
     return Matching(np.where(overlap >= MATCH_IOU, nearest, BACKGROUND), nearest, overlap)
 
 
-def anchor_losses(scene: Scene, anchors: Array, assigned: Array, targets: Targets) -> tuple[Tensor, Tensor]:
+def anchor_losses(scene: FeatureMaps, anchors: Array, assigned: Array, targets: Targets) -> tuple[Tensor, Tensor]:
     """Binary cross-entropy and smooth-L1 of the given anchors; `assigned` is theirs."""
     logits = scene.objectness_logits[anchors]
     tensor = logits.new_tensor

@@ -11,12 +11,12 @@ from torchvision.ops import nms
 
 from boxaudit_core import geometry
 from boxaudit_core.geometry import Array
+from boxaudit_engine.backbones.features import CELL, Maps
 from boxaudit_engine.detectors.fitted import objective
-from boxaudit_engine.detectors.fitted.backbone import CELL, Maps
-from boxaudit_engine.detectors.fitted.network import Head, Scene
-from boxaudit_engine.detectors.fitted.objective import Lesson
+from boxaudit_engine.detectors.fitted.network import FeatureMaps, Head
+from boxaudit_engine.detectors.fitted.objective import TrainingTargets
 from boxaudit_engine.detectors.fitted.optimiser import Optimiser
-from boxaudit_engine.detectors.fitted.relabelling import relabel
+from boxaudit_engine.detectors.fitted.pseudo_labels import relabel
 from boxaudit_engine.detectors.fitted.view import FittedView
 from boxaudit_engine.detectors.two_stage import BACKGROUND, IGNORED
 from boxaudit_engine.evidence import Targets
@@ -35,15 +35,17 @@ PROPOSALS, RANDOM_BOXES, JITTERS_PER_LABEL, MAX_JITTERS = 24, 6, 6, 44
 OBJECT_WEIGHT = 8.0
 
 
-def step_count(lessons: Sequence[Lesson]) -> int:
+def step_count(lessons: Sequence[TrainingTargets]) -> int:
     return int(np.clip(min(EPOCHS * len(lessons), MAX_OBJECTS_SEEN / _typical_objects(lessons)), MIN_STEPS, MAX_STEPS))
 
 
-def _typical_objects(lessons: Sequence[Lesson]) -> float:
+def _typical_objects(lessons: Sequence[TrainingTargets]) -> float:
     return max(float(np.mean([len(lesson.targets) for lesson in lessons])), 1)
 
 
-def train(head: Head, maps_of: Callable[[int], Maps], given: Sequence[Lesson], seed: Sequence[int]) -> Iterator[None]:
+def train(
+    head: Head, maps_of: Callable[[int], Maps], given: Sequence[TrainingTargets], seed: Sequence[int]
+) -> Iterator[None]:
     """Trains `head` in place, yielding after each step."""
     rng = np.random.default_rng(seed)
     optimiser = Optimiser(head)
@@ -62,7 +64,7 @@ def train(head: Head, maps_of: Callable[[int], Maps], given: Sequence[Lesson], s
         yield
 
 
-def _window(maps: Maps, lesson: Lesson, rng: np.random.Generator) -> tuple[Maps, Lesson]:
+def _window(maps: Maps, lesson: TrainingTargets, rng: np.random.Generator) -> tuple[Maps, TrainingTargets]:
     """A part of the image that holds one of its objects whole."""
     grid = np.array(maps["coarse"].shape[1::-1])
     boxes = lesson.targets.xyxy
@@ -83,10 +85,10 @@ def _window(maps: Maps, lesson: Lesson, rng: np.random.Generator) -> tuple[Maps,
     (boxes, seen), (ignored, ignored_seen), (crowds, crowds_seen) = map(within, (boxes, lesson.ignored, lesson.crowds))
     shown = seen > MIN_VISIBLE
     ignored = np.concatenate([ignored[ignored_seen > 0], boxes[(seen > 0) & ~shown]])
-    return cut, Lesson(Targets(boxes, lesson.targets.classes)[shown], ignored, crowds[crowds_seen > 0])
+    return cut, TrainingTargets(Targets(boxes, lesson.targets.classes)[shown], ignored, crowds[crowds_seen > 0])
 
 
-def _first_stage_loss(scene: Scene, lesson: Lesson, typical_objects: float) -> Tensor:
+def _first_stage_loss(scene: FeatureMaps, lesson: TrainingTargets, typical_objects: float) -> Tensor:
     anchors_xy = scene.anchors_xy.cpu().numpy()
     assigned, _ = objective.assign_anchors(anchors_xy, lesson.targets)
     assigned[(assigned == BACKGROUND) & objective.ignored_anchors(anchors_xy, lesson)] = IGNORED
@@ -98,7 +100,7 @@ def _first_stage_loss(scene: Scene, lesson: Lesson, typical_objects: float) -> T
     return ((cls + 2 * reg) * cls.new_tensor(weights)).sum() / (OBJECT_WEIGHT * objects)
 
 
-def _second_stage_loss(head: Head, scene: Scene, lesson: Lesson, rng: np.random.Generator) -> Tensor:
+def _second_stage_loss(head: Head, scene: FeatureMaps, lesson: TrainingTargets, rng: np.random.Generator) -> Tensor:
     boxes = _training_boxes(scene, lesson, rng)
     xyxy = boxes.cpu().numpy()
     assigned, nearest, overlap = objective.assign_boxes(xyxy, lesson.targets)
@@ -116,7 +118,7 @@ def _second_stage_loss(head: Head, scene: Scene, lesson: Lesson, rng: np.random.
     return cls.mean() + ((reg + 6 * fit + 0.4 * spread) * near).mean()
 
 
-def _training_boxes(scene: Scene, lesson: Lesson, rng: np.random.Generator) -> Tensor:
+def _training_boxes(scene: FeatureMaps, lesson: TrainingTargets, rng: np.random.Generator) -> Tensor:
     """The head's own proposals, the labels jittered a little or a lot, and boxes anywhere."""
     proposals, labels = scene.proposals(), lesson.targets.xyxy
     scores, best = scene.objectness_logits.detach().topk(min(400, len(proposals)))

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from boxaudit_core.geometry import Array
-from boxaudit_core.records import Size
+from boxaudit_core.geometry import Array, Size
+from boxaudit_engine.backbones.features import Maps
+from boxaudit_engine.backbones.hardware import to_array
 from boxaudit_engine.detectors.fitted import objective
-from boxaudit_engine.detectors.fitted.backbone import Maps
 from boxaudit_engine.detectors.fitted.network import EDGE_UNIT, BoxOutputs, Head, refine
-from boxaudit_engine.detectors.hardware import to_array
 from boxaudit_engine.detectors.recent import Recent
 from boxaudit_engine.detectors.two_stage import TwoStageView
-from boxaudit_engine.evidence import Readings, SecondStage, Targets
+from boxaudit_engine.evidence import RoIPredictions, SecondStage, Targets
 
 MIN_OBJECTNESS = 0.05
 
@@ -23,7 +22,7 @@ MIN_OBJECTNESS = 0.05
 class _Pass(NamedTuple):
     boxes: Tensor
     outputs: BoxOutputs
-    readings: Readings
+    readings: RoIPredictions
 
 
 class FittedView(TwoStageView):
@@ -37,10 +36,10 @@ class FittedView(TwoStageView):
         proposals, objectness = to_array(scene.proposals()) / self._zoom, to_array(scene.objectness_logits.sigmoid())
         super().__init__(size_wh or scene.canvas_wh, proposals, objectness, MIN_OBJECTNESS)
 
-    def read(self, xyxy: Array) -> Readings:
+    def read(self, xyxy: Array) -> RoIPredictions:
         return self._passes.get(xyxy, self._pass).readings
 
-    def _settle(self, proposals: Array) -> Readings:
+    def _settle(self, proposals: Array) -> RoIPredictions:
         return self.read(self.read(proposals).refined)
 
     def assign_anchors(self, targets: Targets) -> tuple[Array, Array]:
@@ -64,7 +63,7 @@ class FittedView(TwoStageView):
         refined = to_array(self._scene.clip(refine(boxes, out.edge_deltas))) / self._zoom
         spread, appearance = to_array(out.log_spread.exp()) * EDGE_UNIT, normalize(out.content).cpu().numpy()
         probabilities, fit = to_array(out.class_logits.softmax(1)), to_array(out.fit_logits.sigmoid())
-        return _Pass(boxes, out, Readings(xyxy, probabilities, refined, fit, spread, appearance))
+        return _Pass(boxes, out, RoIPredictions(xyxy, probabilities, refined, fit, spread, appearance))
 
     def _zoomed(self, targets: Targets) -> Targets:
         return Targets(to_array(self._on_canvas(targets.xyxy)), targets.classes)

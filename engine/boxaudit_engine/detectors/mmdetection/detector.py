@@ -13,14 +13,14 @@ from PIL import Image
 from boxaudit_core import images
 from boxaudit_core.errors import ModelError
 from boxaudit_core.geometry import Array
+from boxaudit_engine.backbones import hardware
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors import hardware
 from boxaudit_engine.detectors.class_match import ClassMatch
 from boxaudit_engine.detectors.mmdetection.blueprint import Blueprint, build, class_names, read_config
 from boxaudit_engine.detectors.mmdetection.checkpoint import read_checkpoint
-from boxaudit_engine.detectors.mmdetection.view import MMDetectionView, Scene
-from boxaudit_engine.evidence import Subject, Targets, View
-from boxaudit_engine.losses import label_losses
+from boxaudit_engine.detectors.mmdetection.view import FeatureMaps, MMDetectionView
+from boxaudit_engine.evidence import ImageRef, Targets, View
+from boxaudit_engine.methods.loss import label_losses
 
 _PARTS = ("levels", "scores", "deltas")
 
@@ -74,7 +74,7 @@ class MMDetectionDetector:
         network = build(settings["blueprint"], {key: torch.from_numpy(values) for key, values in weights.items()})
         return cls(settings["blueprint"], network, classes, settings["class_map"], cache)
 
-    def view(self, subject: Subject, fold: int) -> View:
+    def view(self, subject: ImageRef, fold: int) -> View:
         def compute() -> dict[str, Array]:
             scale = (self._blueprint["resize"] or {}).get("scale")
             return self._features(images.decode(subject.content, at_least=scale and int(np.max(scale))))
@@ -120,10 +120,10 @@ def _resizing(step: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in step.items()} | {"type": "Resize"}
 
 
-def _scene(features: dict[str, Array]) -> Scene:
+def _scene(features: dict[str, Array]) -> FeatureMaps:
     def tensors(part: str) -> list[torch.Tensor]:
         count = sum(key.startswith(part) for key in features)
         return [torch.from_numpy(features[f"{part}.{index}"]).to(hardware.device()).float() for index in range(count)]
 
     canvas_hw, padded_hw = map(tuple, features["shapes"].tolist())
-    return Scene(tensors("levels"), tensors("scores"), tensors("deltas"), canvas_hw, padded_hw)
+    return FeatureMaps(tensors("levels"), tensors("scores"), tensors("deltas"), canvas_hw, padded_hw)

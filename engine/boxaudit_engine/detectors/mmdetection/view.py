@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from boxaudit_core.geometry import Array, iou, paired_iou, sizes
-from boxaudit_core.records import Size
+from boxaudit_core.geometry import Array, Size, iou, paired_iou, sizes
+from boxaudit_engine.backbones.hardware import to_array
 from boxaudit_engine.detectors.class_match import ClassMatch
-from boxaudit_engine.detectors.hardware import to_array
 from boxaudit_engine.detectors.mmdetection.blueprint import box_heads
 from boxaudit_engine.detectors.recent import Recent
 from boxaudit_engine.detectors.two_stage import BACKGROUND, IGNORED, TwoStageView
-from boxaudit_engine.evidence import FirstStage, Readings, SecondStage, Targets
+from boxaudit_engine.evidence import FirstStage, RoIPredictions, SecondStage, Targets
 
 # The first stage trains on as many objects as backgrounds, so its objectness runs high.
 MIN_OBJECTNESS = 0.25
@@ -28,7 +27,7 @@ _IMPOSSIBLE = -1e4
 
 
 @dataclass(frozen=True)
-class Scene:
+class FeatureMaps:
     """The feature pyramid, and the first stage's outputs for each level."""
 
     levels: Sequence[Tensor]
@@ -48,7 +47,7 @@ class _Stage:
 
 
 class MMDetectionView(TwoStageView):
-    def __init__(self, network: Any, classes: ClassMatch, scene: Scene, size_wh: Size) -> None:
+    def __init__(self, network: Any, classes: ClassMatch, scene: FeatureMaps, size_wh: Size) -> None:
         from mmdet.models.task_modules import anchor_inside_flags
 
         self._network, self._classes, self._scene = network, classes, scene
@@ -63,23 +62,23 @@ class MMDetectionView(TwoStageView):
             torch.cat([level[0].permute(1, 2, 0).reshape(-1, width) for level in outputs])
             for outputs, width in ((scene.scores, rpn.cls_out_channels), (scene.deltas, 4))
         )
-        self._readings = Recent[Readings]()
+        self._readings = Recent[RoIPredictions]()
         self.nbytes = sum(level.nbytes for level in scene.levels) + 8 * self._anchors.nbytes
         objectness = self._logits[:, 0].sigmoid() if rpn.use_sigmoid_cls else self._logits.softmax(1)[:, 0]
         proposals = rpn.bbox_coder.decode(self._anchors, self._deltas, max_shape=scene.canvas_hw)
         on_image = (proposals[:, 2:] > proposals[:, :2]).all(1)
         super().__init__(size_wh, self._in_pixels(proposals), to_array(objectness * on_image), MIN_OBJECTNESS)
 
-    def read(self, xyxy: Array) -> Readings:
+    def read(self, xyxy: Array) -> RoIPredictions:
         return self._readings.get(xyxy, self._read)
 
-    def _read(self, xyxy: Array) -> Readings:
+    def _read(self, xyxy: Array) -> RoIPredictions:
         """As the model predicts: the last stage's box, and the classes by the mean of all stages' logits."""
         probabilities, boxes, appearance = self._predict(xyxy)
         # A box that the last stage still moves is one that the model is unsure of.
         refined, spread = boxes[-1], np.abs(boxes[-1] - boxes[-2]) / np.tile(sizes(boxes[-1]), 2) + 0.02
         ours = self._classes.translated(probabilities)
-        return Readings(xyxy, ours, refined, paired_iou(xyxy, refined), spread, appearance)
+        return RoIPredictions(xyxy, ours, refined, paired_iou(xyxy, refined), spread, appearance)
 
     def _predict(self, xyxy: Array) -> tuple[Array, list[Array], Array]:
         boxes, stages = [self._on_canvas(xyxy)], []

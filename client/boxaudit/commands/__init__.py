@@ -1,1 +1,0 @@
-"""What only the command line needs: options, summaries for a terminal, and serving."""

@@ -1,0 +1,1 @@
+"""Edits to JSON and XML text that leave every other byte as it was."""

@@ -1,0 +1,1 @@
+"""Storage, threads, progress and hashing."""

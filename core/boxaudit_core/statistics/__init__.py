@@ -1,0 +1,1 @@
+"""Confidence intervals, error rates by slice, agreement, ranking metrics and stratified splits."""

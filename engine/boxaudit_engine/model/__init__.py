@@ -1,0 +1,1 @@
+"""A model as a whole: its folds, fitting it, and its folder."""
