@@ -12,7 +12,7 @@ from boxaudit_core.errors import BoxauditError
 
 
 def write_atomically(file: Path, data: bytes) -> None:
-    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
+    draft = _hidden_sibling(file)
     try:
         draft.write_bytes(data)
         draft.replace(file)
@@ -27,15 +27,39 @@ def require_empty(folder: Path) -> None:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Gives a draft to fill, so that the folder appears whole or not at all."""
+    """Yield a draft to fill. It becomes `folder`, which must be absent or empty, whole or not at all."""
     require_empty(folder)
-    draft = folder.resolve().with_name(f".{folder.resolve().name}.{uuid.uuid4().hex}")
+    with _draft_beside(folder) as draft:
+        yield draft
+        draft.replace(folder.resolve())
+
+
+@contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Like `new_folder`, but whatever `folder` held is deleted once the draft is in its place."""
+    folder = folder.resolve()
+    old = _hidden_sibling(folder)
+    with _draft_beside(folder) as draft:
+        yield draft
+        if folder.exists():
+            folder.rename(old)
+        draft.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def _draft_beside(folder: Path) -> Iterator[Path]:
+    draft = _hidden_sibling(folder.resolve())
     try:
         draft.mkdir(parents=True)
         yield draft
-        draft.replace(folder.resolve())
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _hidden_sibling(path: Path) -> Path:
+    """An unused name on the same file system, so that a rename from it is atomic."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")
 
 
 def read_versioned(file: Path, newest: int, error: type[BoxauditError]) -> dict[str, Any]:
