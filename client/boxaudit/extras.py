@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from boxaudit_core.errors import BoxauditError
+from boxaudit_engine.detectors.kinds import kind_named
 
 _ENGINE = ("torch", "torchvision", "transformers", "openvino")
 _SERVICE = (*_ENGINE, "flask", "waitress", "apispec", "prometheus_client")
@@ -15,7 +16,9 @@ _MODULES = {
 
 
 def require(extra: str, purpose: str) -> None:
-    if lacking := [module for module in _MODULES[extra] if find_spec(module) is None]:
+    """Raise unless the pip extra is installed. `purpose` starts the message, as in "Serving"."""
+    lacking = [module for module in _MODULES[extra] if find_spec(module) is None]
+    if lacking:
         raise BoxauditError(
             f"{purpose} needs the `{extra}` extra ({lacking[0]} is not installed). "
             f"Install boxaudit again with it; in a checkout: pip install '.[{extra}]'"
@@ -23,5 +26,6 @@ def require(extra: str, purpose: str) -> None:
 
 
 def require_detector(kind: str) -> None:
-    if kind != "predictions":
-        require("mmdetection" if kind == "mmdetection" else "engine", "Fitting or running this model")
+    extra = kind_named(kind).extra
+    if extra:
+        require(extra, "Fitting or running this model")

@@ -1,4 +1,4 @@
-"""Arrays on disk by key, within a size limit. The least recently used go first."""
+"""A least-recently-used cache of arrays on disk, within a size limit."""
 
 import os
 import threading
@@ -24,11 +24,16 @@ class DiskCache:
     def __init__(self, folder: Path | None = None, max_bytes: int = MAX_BYTES, max_entry: int = MAX_BYTES) -> None:
         """Entries over `max_entry` bytes are read if they are there, but not written."""
         self._folder = folder or cache_home() / "features"
-        # Features give away what is in an image, so they are as private as the user can make them.
+        # Features reveal what is in an image, so only the user may read them.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._max_bytes, self._max_entry, self._room, self._lock = max_bytes, max_entry, 0, threading.Lock()
+        self._max_bytes = max_bytes
+        self._max_entry = max_entry
+        # How many bytes may be written before the folder has to be measured again.
+        self._room = 0
+        self._lock = threading.Lock()
 
     def __contains__(self, key: str) -> bool:
+        """Asking counts as a use, so the entry is not the next to be evicted."""
         with suppress(FileNotFoundError):
             os.utime(self._file(key))
             return True
@@ -38,7 +43,8 @@ class DiskCache:
         with suppress(FileNotFoundError, SafetensorError):
             if key in self:
                 return load(self._file(key).read_bytes())
-        self.put(key, arrays := compute())
+        arrays = compute()
+        self.put(key, arrays)
         return arrays
 
     def put(self, key: str, arrays: dict[str, Array]) -> None:
@@ -58,15 +64,16 @@ class DiskCache:
         return self._folder / f"{key}.safetensors"
 
     def _make_room(self) -> None:
-        """Free a tenth of the cache, so that the folder is seldom listed."""
+        """Evict the oldest entries until a tenth of the cache is free, so that the folder is seldom listed."""
+        room = self._max_bytes // 10
         entries = []
         for file in self._folder.glob("*.safetensors"):
             with suppress(FileNotFoundError):
                 entries.append((file.stat(), file))
         used = sum(stat.st_size for stat, _ in entries)
         for stat, file in sorted(entries, key=lambda entry: entry[0].st_mtime_ns):
-            if used <= 0.9 * self._max_bytes:
+            if used <= self._max_bytes - room:
                 break
             file.unlink(missing_ok=True)
             used -= stat.st_size
-        self._room = self._max_bytes // 10
+        self._room = room

@@ -1,6 +1,6 @@
-"""What a detector tells the methods, all in numpy and in the image's pixels.
+"""The interface between detectors and the methods that rank labels. All of it is numpy, in the image's pixels.
 
-Shapes: N boxes, C classes. Probabilities are (N, C + 1), with background last.
+Shapes: N boxes, C classes. Boxes are (N, 4) xyxy. Probabilities are (N, C + 1), with background last.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
+from boxaudit_core import images
 from boxaudit_core.geometry import Array, Size
-from boxaudit_engine.detectors.class_match import ClassMatch
+from boxaudit_core.runtime.hashing import digest
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Arrays that share their first axis."""
+    """A table whose columns are arrays with the same first axis. It can be indexed, and joined with `+`."""
 
     # The fields' names, which `dataclass` fills in.
     __match_args__: ClassVar[tuple[str, ...]]
@@ -33,12 +34,13 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in cls.__match_args__))
+        columns = [np.concatenate([getattr(part, name) for part in parts]) for name in cls.__match_args__]
+        return cls(*columns)
 
 
 @dataclass(frozen=True)
 class Targets(Rows):
-    """Labels as a detector takes them."""
+    """Labels as a detector takes them: boxes, and class indices."""
 
     xyxy: Array
     classes: Array
@@ -46,34 +48,38 @@ class Targets(Rows):
 
 @dataclass(frozen=True)
 class RoIPredictions(Rows):
-    """What the second stage makes of some boxes, with no label in sight."""
+    """The second stage's outputs for the boxes `xyxy`. They do not depend on any label."""
 
     xyxy: Array
     probabilities: Array
+    # (N, 4) each box after box regression.
     refined: Array
-    # The IoU that the box is expected to have with its object.
+    # (N,) the IoU that the box is expected to have with its object.
     predicted_iou: Array
-    # The expected error of each refined edge, as a share of the box's width or height.
+    # (N, 4) the expected error of each refined edge, as a share of the box's width or height.
     spread: Array
-    # What is in the box, as a unit vector.
+    # (N, D) an embedding of the box's content, of unit length.
     appearance: Array
 
     @cached_property
     def classes(self) -> Array:
+        """The likeliest class other than background."""
         return self.probabilities[:, :-1].argmax(1)
 
     @cached_property
     def foreground(self) -> Array:
+        """The probability that the box holds an object of any class."""
         return 1 - self.probabilities[:, -1]
 
     @cached_property
     def confidence(self) -> Array:
+        """The detection score: the likeliest class's probability times the predicted IoU."""
         return self.probabilities[:, :-1].max(1) * self.predicted_iou
 
 
 @dataclass(frozen=True)
 class FirstStage(Rows):
-    """The losses are NaN for a detector that has no first stage."""
+    """Region proposals with their training losses. The losses are NaN for a detector that has no first stage."""
 
     xyxy: Array
     objectness: Array
@@ -83,7 +89,7 @@ class FirstStage(Rows):
 
 @dataclass(frozen=True)
 class SecondStage(Rows):
-    """`xyxy` is the final box, and `match` the target that it was scored against, or -1."""
+    """Refined boxes with their training losses. `match` is the target that each was scored against, or -1."""
 
     xyxy: Array
     probabilities: Array
@@ -94,7 +100,7 @@ class SecondStage(Rows):
 
 @dataclass(frozen=True)
 class ImageRef:
-    """An image to look at. `digest` is the hash of its content."""
+    """An image for a detector to run on. `digest` identifies it in caches."""
 
     name: str
     content: Path | bytes
@@ -103,48 +109,52 @@ class ImageRef:
 
 
 class View(Protocol):
-    """One image as a detector sees it. Making a view is slow and needs no labels; asking it is fast."""
+    """A detector's features of one image. Making a view is slow and needs no labels; querying it is fast."""
 
     @property
     def size_wh(self) -> Size: ...
 
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """About how much memory the view holds."""
 
     @property
-    def detections(self) -> RoIPredictions: ...
+    def detections(self) -> RoIPredictions:
+        """The detector's ordinary output, after non-maximum suppression."""
 
-    def read(self, xyxy: Array) -> RoIPredictions: ...
+    def read(self, xyxy: Array) -> RoIPredictions:
+        """Run the second stage on any boxes."""
 
     def objectness(self, xyxy: Array) -> Array:
-        """The first stage's strongest vote for each box: a proposal's objectness times its IoU squared."""
+        """The first stage's strongest support for each box: a proposal's objectness times its IoU squared."""
 
     def first_stage(self, targets: Targets, min_objectness: float) -> FirstStage:
-        """The proposals of at least that objectness, each with its training loss."""
+        """The region proposals of at least that objectness, each with its loss against the targets."""
 
     def first_stage_of(self, targets: Targets) -> FirstStage:
-        """Each target as a proposal, with the loss of its best positive anchor."""
+        """Each target as a region proposal, with the loss of its best positive anchor."""
 
-    def second_stage(self, xyxy: Array, targets: Targets) -> SecondStage: ...
+    def second_stage(self, xyxy: Array, targets: Targets) -> SecondStage:
+        """Run the second stage on the boxes, and give each one's loss against the targets."""
 
 
 class Detector(Protocol):
-    def view(self, subject: ImageRef, fold: int) -> View:
+    """What every kind of detector provides. Subclass it to inherit the defaults."""
+
+    def identify(self, name: str, image: bytes) -> ImageRef:
+        """The reference to pass to `view`. Raises ImageError if the detector cannot run on this image."""
+        size_wh = images.read_header(image).size_wh
+        return ImageRef(name, image, digest(image), size_wh)
+
+    def view(self, image: ImageRef, fold: int) -> View:
         """The image, as seen by the part of the detector that did not train on `fold`."""
 
     def warm_up(self) -> None:
         """Load whatever the first view would."""
+        return
 
-    def settings(self) -> dict[str, Any]: ...
+    def settings(self) -> dict[str, Any]:
+        """What the model folder keeps of the detector in model.json."""
 
-    def weights(self) -> dict[str, Array]: ...
-
-
-class OutsideDetector(Detector, Protocol):
-    """One that the user brought, which has classes of its own."""
-
-    kind: str
-    # Changes whenever what it sees in an image would.
-    key: str
-    classes: ClassMatch
-    warnings: Sequence[str]
+    def weights(self) -> dict[str, Array]:
+        """What the model folder keeps of the detector in detector.safetensors."""

@@ -10,38 +10,43 @@ from pathlib import Path
 
 import numpy as np
 
-from boxaudit_core import geometry, images, rules
+from boxaudit_core import geometry, rules
 from boxaudit_core.errors import ImageError
-from boxaudit_core.records import ANY_CLASS, Inspection, Label, ModelInfo, Query
-from boxaudit_core.runtime import hashing
-from boxaudit_engine.detectors.class_match import plain
-from boxaudit_engine.detectors.recorded import RecordedDetector
-from boxaudit_engine.evidence import ImageRef, View
+from boxaudit_core.records import ANY_CLASS, Inspection, Label, Method, ModelInfo, Query
+from boxaudit_engine.detectors.class_match import normalised_name
+from boxaudit_engine.evidence import View
 from boxaudit_engine.labelling import Labelling
 from boxaudit_engine.methods.calibrated.scorer import Scorer
 from boxaudit_engine.methods.explaining import explain
-from boxaudit_engine.methods.suspects import PAPER_METHODS, Suspect, by_paper_method
+from boxaudit_engine.methods.paper import PAPER_METHODS, by_paper_method
+from boxaudit_engine.methods.suspects import Suspect
 from boxaudit_engine.model.model import Model
 
-# Views that are kept make it quick to check an image again after an edit. A fitted one is 1 to 16 MB.
-REMEMBERED_VIEWS, REMEMBERED_BYTES = 48, 400 * 2**20
+# Recent views are cached, which makes it quick to check an image again after an edit. A fitted one is 1 to 16 MB.
+MAX_CACHED_VIEWS = 48
+MAX_CACHED_BYTES = 400 * 2**20
+# Two new images at a time, so that one is decoded while the other is in the backbones.
+CONCURRENT_VIEWS = 2
 
 
 class Inspector:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._names = [quality.name for quality in model.info.classes]
-        self._checked = {q.name: index for index, q in enumerate(model.info.classes) if q.checked}
-        # A detector that no dataset has lent its names is as loose about them as `fit` would have been.
-        self._loosely = {} if model.info.calibrated else {plain(name): i for name, i in self._checked.items()}
-        self._rules = Scorer.uncalibrated(len(self._names))
+        self._class_names = [quality.name for quality in model.info.classes]
+        self._checked = {quality.name: index for index, quality in enumerate(model.info.classes) if quality.checked}
+        # Without a fit, the class names are the detector's own, so they are matched ignoring case and punctuation.
+        self._checked_by_normalised_name: dict[str, int] = {}
+        if not model.info.calibrated:
+            self._checked_by_normalised_name = {normalised_name(name): index for name, index in self._checked.items()}
+        self._uncalibrated_scorer = Scorer.uncalibrated(len(self._class_names))
         self._views: OrderedDict[tuple[str, str], tuple[int, View]] = OrderedDict()
-        # Two images at a time, so that one is decoded while the other is in the backbones. An edit waits for neither.
-        self._lock, self._viewing = threading.Lock(), threading.Semaphore(2)
+        # The lock guards the cache and the views' own state. An edit needs only that, and never waits for a backbone.
+        self._lock = threading.Lock()
+        self._view_slots = threading.Semaphore(CONCURRENT_VIEWS)
 
     @classmethod
     def load(cls, folder: str | Path) -> "Inspector":
-        """Ready to serve: it answers its first query as quickly as any, and keeps nothing on disk."""
+        """Load a model for serving: warmed up, so that the first query is not slow, and with no cache on disk."""
         model = Model.load(Path(folder))
         model.detector.warm_up()
         return cls(model)
@@ -53,25 +58,35 @@ class Inspector:
         return True
 
     def inspect(self, query: Query) -> Inspection:
-        # Rounded as a request rounds them, so that every interface gives the same answer.
-        query = replace(query, labels=tuple(replace(one, xyxy=geometry.rounded(one.xyxy)) for one in query.labels))
-        method, classes = self._model.info.method_for(query.method), self._classes_of(query.labels)
+        # Boxes are rounded as a request rounds them, so that every interface gives the same answer.
+        labels = tuple(replace(label, xyxy=geometry.rounded(label.xyxy)) for label in query.labels)
+        query = replace(query, labels=labels)
+        method = self._model.info.method_for(query.method)
         seconds: dict[str, float] = {}
         fold, view = self._view(query, seconds)
+
         started = time.perf_counter()
+        classes = self._checked_classes_of(labels)
+        usable, findings = rules.screen(labels, view.size_wh, query.name)
+        labelling = Labelling.of(labels, usable, classes, view.size_wh)
         with self._lock:
-            usable, findings = rules.screen(query.labels, view.size_wh, query.name)
-            labelling = Labelling.of(query.labels, usable, classes, view.size_wh)
-            if method in PAPER_METHODS:
-                suspects = by_paper_method(method, view, labelling.targets, query.thresholds)
-            else:
-                scorer = self._model.scorer if method == "calibrated" else self._rules
-                suspects = scorer.suspects(view, labelling.targets, fold)
-        suspects = sorted(self._standing(suspects, labelling), key=lambda suspect: -suspect.score)
-        proposals = tuple(explain(suspect, query, labelling.positions, self._names) for suspect in suspects)
-        unchecked = tuple(sorted({query.labels[i].category for i in usable} - {*classes, ANY_CLASS}))
+            suspects = self._suspects(method, view, labelling, query, fold)
+        suspects = sorted(self._without_excused(suspects, labelling), key=lambda suspect: -suspect.score)
+        proposals = tuple(explain(suspect, query, labelling.positions, self._class_names) for suspect in suspects)
+        unchecked = {labels[position].category for position in usable} - {*classes, ANY_CLASS}
         seconds["scoring"] = time.perf_counter() - started
-        return Inspection(query.name, *view.size_wh, method, fold, proposals, tuple(findings), unchecked, seconds)
+
+        return Inspection(
+            image=query.name,
+            width=view.size_wh[0],
+            height=view.size_wh[1],
+            method=method,
+            fold=fold,
+            proposals=proposals,
+            findings=tuple(findings),
+            unchecked_classes=tuple(sorted(unchecked)),
+            seconds=seconds,
+        )
 
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | ImageError]:
         results: list[Inspection | ImageError] = []
@@ -82,33 +97,51 @@ class Inspector:
                 results.append(error)
         return results
 
-    def _classes_of(self, labels: Sequence[Label]) -> dict[str, int]:
-        names = {label.category for label in labels}
-        indices = {name: self._checked.get(name, self._loosely.get(plain(name))) for name in names}
-        return {name: index for name, index in indices.items() if index is not None}
+    def _checked_classes_of(self, labels: Sequence[Label]) -> dict[str, int]:
+        """The model's index for each of the labels' classes that it can check."""
+        classes = {}
+        for name in {label.category for label in labels}:
+            index = self._checked.get(name, self._checked_by_normalised_name.get(normalised_name(name)))
+            if index is not None:
+                classes[name] = index
+        return classes
 
     def _view(self, query: Query, seconds: dict[str, float]) -> tuple[int, View]:
-        detector, started = self._model.detector, time.perf_counter()
-        if isinstance(detector, RecordedDetector):
-            subject = detector.subject(query.name)
-        else:
-            size_wh = images.read_header(query.image).size_wh
-            subject = ImageRef(query.name, query.image, hashing.digest(query.image), size_wh)
-        # By name too, since the name can decide the fold.
-        if (known := self._views.get(key := (subject.digest, query.name))) is None:
-            with self._viewing:
-                fold = self._model.folds.judge_of(query.name, query.image, subject.digest)
-                known = fold, detector.view(subject, fold)
+        """The image's fold and its view. If the view was not cached, the time to make it goes into `seconds`."""
+        started = time.perf_counter()
+        image = self._model.detector.identify(query.name, query.image)
+        # The name is part of the key, since it can decide the fold.
+        key = image.digest, query.name
+        entry = self._views.get(key)
+        if entry is None:
+            with self._view_slots:
+                fold = self._model.folds.fold_of(query.name, query.image, image.digest)
+                entry = fold, self._model.detector.view(image, fold)
             seconds["features"] = time.perf_counter() - started
         with self._lock:
-            self._views[key] = known
+            self._views[key] = entry
             self._views.move_to_end(key)
-            kept = self._views.values()
-            while len(kept) > REMEMBERED_VIEWS or sum(view.nbytes for _, view in kept) > REMEMBERED_BYTES:
+            while len(self._views) > MAX_CACHED_VIEWS or self._cached_bytes() > MAX_CACHED_BYTES:
                 self._views.popitem(last=False)
-        return known
+        return entry
 
-    def _standing(self, suspects: list[Suspect], labelling: Labelling) -> list[Suspect]:
-        found = [s for s in suspects if s.target is None and self._names[s.seen] in self._checked]
-        excused = labelling.excuses(geometry.stack(s.boxes[0] for s in found), np.array([s.seen for s in found]))
-        return [*(suspect for suspect in suspects if suspect.target is not None), *compress(found, ~excused)]
+    def _cached_bytes(self) -> int:
+        return sum(view.nbytes for _, view in self._views.values())
+
+    def _suspects(self, method: Method, view: View, labelling: Labelling, query: Query, fold: int) -> list[Suspect]:
+        if method in PAPER_METHODS:
+            return by_paper_method(method, view, labelling.targets, query.thresholds)
+        scorer = self._model.scorer if method == "calibrated" else self._uncalibrated_scorer
+        return scorer.suspects(view, labelling.targets, fold)
+
+    def _without_excused(self, suspects: list[Suspect], labelling: Labelling) -> list[Suspect]:
+        """Drop the unlabelled objects that are of an unchecked class, in a crowd, or under an exempt label."""
+        about_labels = [suspect for suspect in suspects if suspect.target is not None]
+        missing = [
+            suspect
+            for suspect in suspects
+            if suspect.target is None and self._class_names[suspect.predicted_class] in self._checked
+        ]
+        xyxy = geometry.stack(suspect.boxes[0] for suspect in missing)
+        classes = np.array([suspect.predicted_class for suspect in missing])
+        return [*about_labels, *compress(missing, ~labelling.excuses(xyxy, classes))]

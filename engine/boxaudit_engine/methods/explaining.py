@@ -5,22 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from boxaudit_core import geometry
+from boxaudit_core.geometry import Array
 from boxaudit_core.records import Label, Loss, Proposal, Query, Suggestion
 from boxaudit_engine.methods.suspects import Suspect
 
 
-def explain(suspect: Suspect, query: Query, positions: Sequence[int], names: Sequence[str]) -> Proposal:
-    """`positions` gives each target's place among the query's labels."""
-    seen, boxes = names[suspect.seen], tuple(geometry.rounded(box) for box in suspect.boxes)
+def explain(suspect: Suspect, query: Query, positions: Sequence[int], class_names: Sequence[str]) -> Proposal:
+    """`positions` gives each target's index among the query's labels."""
+    predicted = class_names[suspect.predicted_class]
+    boxes = tuple(geometry.rounded(box) for box in suspect.boxes)
     position = None if suspect.target is None else positions[suspect.target]
-    label = Label("", seen, boxes[0]) if position is None else query.labels[position]
-    sure = f"({suspect.probabilities[suspect.seen]:.2f})"
+    label = Label("", predicted, boxes[0]) if position is None else query.labels[position]
+    model_sees = f"the model sees {predicted} ({suspect.probabilities[suspect.predicted_class]:.2f})"
+
     match suspect.type:
         case "missing":
-            suggestion, reason = Suggestion(seen, boxes[0]), f"No label here; the model sees {seen} {sure}."
+            suggestion = Suggestion(predicted, boxes[0])
+            reason = f"No label here; {model_sees}."
         case "wrong_class":
-            suggestion = Suggestion(seen, label.xyxy)
-            reason = f"Labelled {label.category}; the model sees {seen} {sure}."
+            suggestion = Suggestion(predicted, label.xyxy)
+            reason = f"Labelled {label.category}; {model_sees}."
         case "misplaced" if len(boxes) > 1:
             suggestion = Suggestion(label.category, boxes[0], boxes)
             reason = f"One {label.category} box is drawn around {len(boxes)} objects."
@@ -29,12 +33,12 @@ def explain(suspect: Suspect, query: Query, positions: Sequence[int], names: Seq
             suggestion = Suggestion(label.category, boxes[0])
             reason = f"The box fits the {label.category} that the model sees at IoU {overlap:.2f}."
         case "spurious" if suspect.twin is not None:
+            twin = query.labels[positions[suspect.twin]]
             suggestion = Suggestion(None, None)
-            reason = f"A second box on the object that label {query.labels[positions[suspect.twin]].id} covers."
+            reason = f"A second box on the object that label {twin.id} covers."
         case "spurious":
             suggestion = Suggestion(None, None)
             reason = f"Labelled {label.category}; the model sees background ({suspect.probabilities[-1]:.2f})."
-    terms = [None if np.isnan(term) else round(float(term), 4) for term in suspect.terms]
     return Proposal(
         image=query.name,
         annotation_id=None if position is None else label.id,
@@ -44,6 +48,13 @@ def explain(suspect: Suspect, query: Query, positions: Sequence[int], names: Seq
         xyxy=label.xyxy,
         category=label.category,
         suggestion=suggestion,
-        loss=Loss(round(sum(term or 0.0 for term in terms), 4), *terms),
+        loss=_loss(suspect.terms),
         reason=reason,
     )
+
+
+def _loss(terms: Array) -> Loss:
+    """A term that the detector lacks is NaN inside, and None in a proposal."""
+    rounded = [None if np.isnan(term) else round(float(term), 4) for term in terms]
+    total = round(sum(term or 0.0 for term in rounded), 4)
+    return Loss(total, *rounded)

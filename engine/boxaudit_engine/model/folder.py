@@ -12,16 +12,20 @@ import boxaudit_core
 from boxaudit_core.errors import ModelError
 from boxaudit_core.records import ModelInfo
 from boxaudit_core.records.schemas import ModelInfoSchema
-from boxaudit_core.runtime.hashing import digest
+from boxaudit_core.runtime.hashing import digest, digest_of
 from boxaudit_core.runtime.storage import read_versioned
 
 FORMAT_VERSION = 1
-DESCRIPTION, WEIGHTS, SCORER = "model.json", "detector.safetensors", "scorer.json"
-IMAGES, THUMBNAILS = "images.json", "thumbnails.safetensors"
+DESCRIPTION = "model.json"
+WEIGHTS = "detector.safetensors"
+SCORER = "scorer.json"
+IMAGES = "images.json"
+THUMBNAILS = "thumbnails.safetensors"
 FILES = (DESCRIPTION, WEIGHTS, SCORER, IMAGES, THUMBNAILS)
 
 
 def read_description(folder: Path) -> tuple[ModelInfo, dict[str, Any]]:
+    """The model's summary, and the whole of model.json, which also holds the detector's settings."""
     if not (folder / DESCRIPTION).is_file():
         raise ModelError(f"{folder} is not a model folder: it has no {DESCRIPTION}. `boxaudit fit` makes one.")
     description = read_versioned(folder / DESCRIPTION, FORMAT_VERSION, ModelError)
@@ -32,10 +36,13 @@ def read_description(folder: Path) -> tuple[ModelInfo, dict[str, Any]]:
 
 
 def require_free(folder: Path) -> None:
-    """A model may replace another model, but nothing else."""
+    """Raise unless a model may be saved there. It may replace another model, but no other files."""
     if folder.is_file():
         raise ModelError(f"{folder} is a file; a model needs a folder.")
-    if folder.exists() and (others := {f.name for f in folder.iterdir()} - {*FILES, ".DS_Store"}):
+    if not folder.exists():
+        return
+    others = {file.name for file in folder.iterdir()} - {*FILES, ".DS_Store"}
+    if others:
         raise ModelError(
             f"{folder} holds files that are no part of a model, such as {min(others)}. Choose another folder."
         )
@@ -45,9 +52,12 @@ def model_digest(folder: Path) -> str:
     return _digest(folder / name for name in FILES)
 
 
-def identity(*facts: object) -> str:
-    """Of something computed from those facts. An install from git changes the code, but not its version."""
-    return digest(ascii((facts, _code_digest(), os.environ.get("BOXAUDIT_PRECISION", ""))).encode())
+def identity(*inputs: object) -> str:
+    """A cache key for something that this code computes from those inputs.
+
+    It hashes the source files, since an install from git can change the code without changing its version.
+    """
+    return digest_of(inputs, _code_digest(), os.environ.get("BOXAUDIT_PRECISION", ""))
 
 
 @cache

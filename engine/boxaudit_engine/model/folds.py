@@ -1,4 +1,4 @@
-"""Which head may judge which image. The head of fold k trains on every fold but k."""
+"""Cross-validation folds. The head of fold k trains on the other folds, and judges the images of fold k."""
 
 import re
 from collections.abc import Sequence
@@ -18,19 +18,22 @@ MAX_GROUP_SHARE = 0.5
 
 
 class Folds:
-    def __init__(self, prints: Sequence[Fingerprint], of_image: Array, pattern: str | None) -> None:
-        self.prints, self.of_image, self.pattern = prints, of_image, pattern
-        self._by_digest = {known.digest: int(fold) for known, fold in zip(prints, of_image, strict=True)}
+    def __init__(self, fingerprints: Sequence[Fingerprint], of_image: Array, pattern: str | None) -> None:
+        """`of_image` is the fold of each fingerprint's image, and `pattern` the user's --group-by."""
+        self.fingerprints = fingerprints
+        self.of_image = of_image
+        self.pattern = pattern
+        self._by_digest = {image.digest: int(fold) for image, fold in zip(fingerprints, of_image, strict=True)}
 
     @cached_property
     def _index(self) -> DuplicateIndex:
-        return DuplicateIndex(self.prints, self.pattern)
+        return DuplicateIndex(self.fingerprints, self.pattern)
 
-    def judge_of(self, name: str, image: bytes, digest: str) -> int:
-        """The fold of this image or of its near-duplicate; for a new image, one chosen by its hash."""
+    def fold_of(self, name: str, image: bytes, digest: str) -> int:
+        """The fold of this image or of its near-duplicate. A new image gets one by its hash."""
         if digest in self._by_digest:
             return self._by_digest[digest]
-        closest = self._index.closest(fingerprint(name, image)) if self.prints else None
+        closest = self._index.closest(fingerprint(name, image)) if self.fingerprints else None
         return by_hash(digest) if closest is None else int(self.of_image[closest])
 
 
@@ -42,32 +45,43 @@ def by_hash(digest: str) -> int:
 
 
 def assign(
-    prints: Sequence[Fingerprint], class_counts: Array, pattern: str | None, seed: int
+    fingerprints: Sequence[Fingerprint], class_counts: Array, pattern: str | None, seed: int
 ) -> tuple[Folds, list[str]]:
-    """Folds that keep near-duplicates together and spread each class evenly, and warnings about them.
+    """Stratified group folds, with near-duplicates as the groups, and warnings about them.
 
     `class_counts` is (images, classes).
     """
-    groups, warnings = DuplicateIndex(prints, pattern).groups(), []
-    if (largest := np.bincount(groups).max()) > MAX_GROUP_SHARE * len(prints):
-        groups = _cut_largest(groups, prints, pattern)
+    image_count = len(fingerprints)
+    groups = DuplicateIndex(fingerprints, pattern).groups()
+    warnings = []
+    largest = np.bincount(groups).max()
+    if largest > MAX_GROUP_SHARE * image_count:
+        groups = _cut_largest_group(groups, fingerprints, pattern)
         warnings.append(
-            f"{largest} of {len(prints)} images show one scene, so it was cut into {FOLDS} stretches by file name. "
+            f"{largest} of {image_count} images show one scene, so it was cut into {FOLDS} stretches by file name. "
             "Heads have seen images much like those they judge, and may pass errors that repeat across them."
         )
-    if np.bincount(groups).max() > (1 - 1 / FOLDS) * len(prints) or len(np.unique(groups)) < FOLDS:
+    if np.bincount(groups).max() > (1 - 1 / FOLDS) * image_count or len(np.unique(groups)) < FOLDS:
         raise DatasetError(
             "Nearly all images are copies of each other, or fall in one --group-by group, so no head could judge "
             "images that it has not seen. Use --model with a model fitted on other images of these classes."
         )
-    return Folds(prints, stratified_group_split(groups, class_counts, [1] * FOLDS, seed), pattern), warnings
+    of_image = stratified_group_split(groups, class_counts, [1] * FOLDS, seed)
+    return Folds(fingerprints, of_image, pattern), warnings
 
 
-def _cut_largest(groups: Array, prints: Sequence[Fingerprint], pattern: str | None) -> Array:
-    """One long video, or a fixed camera: runs of neighbouring frames are the best that can be kept apart."""
-    copies, cut = DuplicateIndex(prints, pattern, copies_only=True).groups(), groups.copy()
+def _cut_largest_group(groups: Array, fingerprints: Sequence[Fingerprint], pattern: str | None) -> Array:
+    """Cut one long video, or a fixed camera's images, into a run of neighbouring frames for each fold."""
     members = np.flatnonzero(groups == np.bincount(groups).argmax()).tolist()
-    members.sort(key=lambda index: re.sub(r"\d+", lambda digits: digits[0].zfill(20), prints[index].name))
-    for stretch in np.array_split(np.array(members), FOLDS):
-        cut[stretch] = stretch[:1]
-    return cut[copies]
+    members.sort(key=lambda index: _natural_order(fingerprints[index].name))
+    cut = groups.copy()
+    for run in np.array_split(np.array(members), FOLDS):
+        cut[run] = run[:1]
+    # Copies of one frame must still stay together, so each follows the first of them.
+    first_copy = DuplicateIndex(fingerprints, pattern, copies_only=True).groups()
+    return cut[first_copy]
+
+
+def _natural_order(name: str) -> str:
+    """A sort key under which frame9 comes before frame10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

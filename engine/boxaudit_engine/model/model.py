@@ -1,8 +1,6 @@
 """A fitted model, and saving and loading it."""
 
 import json
-import shutil
-import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from boxaudit_core.duplicates.fingerprints import Fingerprint
 from boxaudit_core.errors import ModelError
 from boxaudit_core.records import ModelInfo
 from boxaudit_core.records.schemas import ModelInfoSchema
+from boxaudit_core.runtime.storage import replacing_folder
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.kinds import stored_detector
 from boxaudit_engine.evidence import Detector
@@ -43,43 +42,50 @@ class Model:
     def save(self, folder: Path) -> None:
         """Write the folder whole, in place of a model that is there."""
         require_free(folder)
-        prints = self.folds.prints
         description = {
             "format_version": FORMAT_VERSION,
             **ModelInfoSchema(exclude=["identity"]).dump(self.info),
             **self.detector.settings(),
             "group_by": self.folds.pattern,
         }
-        seen = [[p.name, p.digest, fold] for p, fold in zip(prints, self.folds.of_image.tolist(), strict=True)]
-        files = {
-            DESCRIPTION: json.dumps(description, indent=1).encode(),
-            IMAGES: json.dumps(seen).encode(),
-            THUMBNAILS: save({"thumbnails": np.array([p.thumbnail for p in prints], dtype=np.uint8)}),
-            SCORER: json.dumps(self.scorer.to_json()).encode(),
-            WEIGHTS: save(self.detector.weights()),
-        }
-        folder = folder.resolve()
-        draft, old = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex}") for _ in range(2))
-        draft.mkdir(parents=True)
-        for name, data in files.items():
-            (draft / name).write_bytes(data)
-        if folder.exists():
-            folder.rename(old)
-        draft.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
+        with replacing_folder(folder) as draft:
+            (draft / DESCRIPTION).write_text(json.dumps(description, indent=1))
+            (draft / SCORER).write_text(json.dumps(self.scorer.to_json()))
+            (draft / WEIGHTS).write_bytes(save(self.detector.weights()))
+            _save_folds(self.folds, draft)
 
     @classmethod
     def load(cls, folder: Path, cache: DiskCache | None = None) -> "Model":
+        """With a `cache`, the detector keeps each image's features in it."""
         info, description = read_description(folder)
+        classes = [quality.name for quality in info.classes]
         try:
-            seen = json.loads((folder / IMAGES).read_bytes())
-            thumbnails = load_file(folder / THUMBNAILS)["thumbnails"]
-            prints = [Fingerprint(name, digest, t) for (name, digest, _), t in zip(seen, thumbnails, strict=True)]
-            folds = Folds(prints, np.array([fold for _, _, fold in seen]), description["group_by"])
-            detector = stored_detector(info, description, load_file(folder / WEIGHTS), cache)
-            scorer = Scorer.uncalibrated(len(info.classes))
+            folds = _load_folds(folder, description["group_by"])
+            detector = stored_detector(info.detector, description, load_file(folder / WEIGHTS), classes, cache)
             if info.calibrated:
                 scorer = Scorer.from_json(json.loads((folder / SCORER).read_bytes()))
-            return cls(replace(info, identity=identity(model_digest(folder))), detector, folds, scorer)
+            else:
+                scorer = Scorer.uncalibrated(len(classes))
+            info = replace(info, identity=identity(model_digest(folder)))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise ModelError(f"The model in {folder} is damaged: {error}") from error
+        return cls(info, detector, folds, scorer)
+
+
+def _save_folds(folds: Folds, folder: Path) -> None:
+    rows = [
+        [image.name, image.digest, fold]
+        for image, fold in zip(folds.fingerprints, folds.of_image.tolist(), strict=True)
+    ]
+    thumbnails = np.array([image.thumbnail for image in folds.fingerprints], dtype=np.uint8)
+    (folder / IMAGES).write_text(json.dumps(rows))
+    (folder / THUMBNAILS).write_bytes(save({"thumbnails": thumbnails}))
+
+
+def _load_folds(folder: Path, pattern: str | None) -> Folds:
+    rows = json.loads((folder / IMAGES).read_bytes())
+    thumbnails = load_file(folder / THUMBNAILS)["thumbnails"]
+    fingerprints = [
+        Fingerprint(name, digest, thumbnail) for (name, digest, _), thumbnail in zip(rows, thumbnails, strict=True)
+    ]
+    return Folds(fingerprints, np.array([fold for _, _, fold in rows]), pattern)

@@ -7,9 +7,10 @@ import numpy as np
 from boxaudit_core.geometry import Array, iou, match_once
 from boxaudit_core.records import ClassQuality
 from boxaudit_engine.evidence import RoIPredictions, Targets
+from boxaudit_engine.labelling import MIN_CLASS_LABELS
 
-# Below either of these, doubts about a class say more about the detector than about its labels.
-MIN_LABELS, MIN_AP = 6, 0.1
+# Below this AP, doubts about a class say more about the detector than about its labels.
+MIN_AP = 0.1
 
 
 def class_quality(
@@ -18,21 +19,33 @@ def class_quality(
     min_iou: float = 0.5,
     known: Array | None = None,
 ) -> tuple[ClassQuality, ...]:
-    """`known` marks the classes that a pretrained detector has. Those need no labels here to be checked."""
-    hit = np.concatenate(
-        [
-            match_once(iou(found.xyxy, given.xyxy) * (found.classes[:, None] == given.classes), min_iou) >= 0
-            for found, given in images
-        ]
-    )
-    order = np.argsort(-np.concatenate([found.confidence for found, _ in images]), kind="stable")
-    hit, predicted = hit[order], np.concatenate([found.classes for found, _ in images])[order]
-    labels = np.bincount(np.concatenate([given.classes for _, given in images]), minlength=len(classes)).tolist()
+    """Each class's AP over the images' detections and labels, and whether the class can be checked.
+
+    `known` marks the classes that a pretrained detector has. Those are checked even if they have few labels here.
+    """
+    is_hit = np.concatenate([_true_positives(detections, targets, min_iou) for detections, targets in images])
+    confidence = np.concatenate([detections.confidence for detections, _ in images])
+    predicted_class = np.concatenate([detections.classes for detections, _ in images])
+    order = np.argsort(-confidence, kind="stable")
+    is_hit = is_hit[order]
+    predicted_class = predicted_class[order]
+    labelled_class = np.concatenate([targets.classes for _, targets in images])
+    label_counts = np.bincount(labelled_class, minlength=len(classes)).tolist()
+
     quality = []
     for index, name in enumerate(classes):
-        hits = hit[predicted == index]
-        ap = float((hits.cumsum() / np.arange(1, len(hits) + 1))[hits].sum() / max(labels[index], 1))
-        enough = labels[index] >= MIN_LABELS
-        checked = enough and ap >= MIN_AP if known is None else known[index] and (ap >= MIN_AP or not enough)
-        quality.append(ClassQuality(name, labels[index], round(ap, 3), bool(checked)))
+        hits = is_hit[predicted_class == index]
+        precision = hits.cumsum() / np.arange(1, len(hits) + 1)
+        ap = float(precision[hits].sum() / max(label_counts[index], 1))
+        measurable = label_counts[index] >= MIN_CLASS_LABELS
+        if known is None:
+            checked = measurable and ap >= MIN_AP
+        else:
+            checked = bool(known[index]) and (ap >= MIN_AP or not measurable)
+        quality.append(ClassQuality(name, label_counts[index], round(ap, 3), checked))
     return tuple(quality)
+
+
+def _true_positives(detections: RoIPredictions, targets: Targets, min_iou: float) -> Array:
+    same_class = detections.classes[:, None] == targets.classes
+    return match_once(iou(detections.xyxy, targets.xyxy) * same_class, min_iou) >= 0

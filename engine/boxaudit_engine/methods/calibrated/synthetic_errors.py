@@ -9,9 +9,8 @@ from boxaudit_core.geometry import Array, Size, iou, match_once
 from boxaudit_core.noise import recipes
 from boxaudit_core.records import ClassQuality
 from boxaudit_engine.evidence import RoIPredictions, Rows, Targets, View
-from boxaudit_engine.labelling import Labelling
+from boxaudit_engine.labelling import MIN_CLASS_LABELS, Labelling
 from boxaudit_engine.methods.calibrated.features import BoxFeatures, ClassFacts, Columns, gather_all, shape
-from boxaudit_engine.model.quality import MIN_LABELS
 
 # Finer than the types that users see, because each fault gets a rate of its own: a dataset full of
 # shifted boxes may have no loose ones.
@@ -57,7 +56,7 @@ class SyntheticErrors:
     unclaimed_columns: list[str]
 
 
-def sure_detections(view: View) -> RoIPredictions:
+def confident_detections(view: View) -> RoIPredictions:
     """Those that both stages believe in. The second alone is often sure of a leaf or a reflection."""
     found = view.detections
     return found[np.minimum(found.confidence, view.objectness(found.xyxy)) >= CONFIDENT]
@@ -73,7 +72,9 @@ def survey(
     classes, count = np.concatenate([targets.classes for targets, _ in labels]), len(quality)
     shares = np.concatenate([targets.xyxy / np.tile(size_wh, 2) for targets, size_wh in labels])
     shapes = np.concatenate([shape(targets.xyxy, size_wh) for targets, size_wh in labels])
-    members = [shapes[classes == index] if one.labels >= MIN_LABELS else shapes for index, one in enumerate(quality)]
+    members = [
+        shapes[classes == index] if one.labels >= MIN_CLASS_LABELS else shapes for index, one in enumerate(quality)
+    ]
     facts = ClassFacts(
         share=np.bincount(classes, minlength=count) / len(classes),
         ap=np.array([one.ap50 for one in quality]),
@@ -103,7 +104,7 @@ def _unlabelled_share(labels: Sequence[Targets], detections: Sequence[RoIPredict
     return np.maximum(unlabelled - undetected, MIN_UNLABELLED)
 
 
-def rehearse(
+def plant_and_tabulate(
     images: Iterable[tuple[View, Labelling, int]],
     count: int,
     population: recipes.Population,
