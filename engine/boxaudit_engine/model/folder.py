@@ -62,7 +62,7 @@ def identity(*inputs: object) -> str:
 
 @cache
 def _code_digest() -> str:
-    packages = Path(boxaudit_core.__file__).parent, Path(__file__).parent
+    packages = Path(boxaudit_core.__file__).parent, Path(__file__).parents[1]
     return _digest(file for package in packages for file in sorted(package.rglob("*.py")))
 
 
