@@ -2,20 +2,22 @@ name: boxaudit check
 description: Checks the object-detection labels that a pull request adds or changes.
 inputs:
   dataset:
-    description: The dataset. The default is the one in pyproject.toml.
+    description: The path of the dataset. The default is `dataset` under [tool.boxaudit.check] in pyproject.toml.
   since:
-    description: The commit to compare with. Leave it empty to check everything.
+    description: Check only what has changed since this commit. Set it to an empty string to check everything.
     default: ${{ github.event.pull_request.base.sha || github.event.before }}
   model:
-    description: A model folder.
+    description: The path of a model folder, as written by `boxaudit fit` or `boxaudit audit`.
   url:
-    description: A running boxaudit service, in place of a model.
+    description: The URL of a running boxaudit service, to use instead of `model`.
   api-key:
-    description: Its key.
+    description: The API key of the service at `url`.
   out:
-    description: A folder for the report.
+    description: A folder to write the report to.
   extras:
-    description: What to install beside the thin client. A model in pyproject.toml needs `engine`.
+    description: >-
+      The boxaudit extras to install, separated by commas. The default is `engine` if `model` is given, and otherwise
+      none. Set it to `engine` if your model is named in pyproject.toml.
 runs:
   using: composite
   steps:
@@ -25,7 +27,7 @@ runs:
         python-version: "3.11"
         update-environment: false
     - shell: bash
-      # Inputs go through variables, so that none is ever read as shell code.
+      # Inputs are passed as environment variables, so that they cannot be interpreted as shell code.
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
         DATASET: ${{ inputs.dataset }}
@@ -39,7 +41,7 @@ runs:
         "$PYTHON" -m venv "$RUNNER_TEMP/boxaudit"
         extras="${EXTRAS:-${MODEL:+engine}}"
         "$RUNNER_TEMP/boxaudit/bin/pip" install --quiet "$GITHUB_ACTION_PATH${extras:+[$extras]}"
-        # A branch's first push has only zeros before it.
+        # On a branch's first push, GitHub gives the previous commit as all zeros. Check everything in that case.
         if [[ "$SINCE" =~ ^0+$ ]]; then SINCE=; fi
         "$RUNNER_TEMP/boxaudit/bin/boxaudit" check --github ${SINCE:+"--since=$SINCE"} ${MODEL:+"--model=$MODEL"} \
           ${URL:+"--url=$URL"} ${OUT:+"--out=$OUT"} ${DATASET:+-- "$DATASET"}

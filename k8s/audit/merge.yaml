@@ -3,7 +3,7 @@ kind: Job
 metadata:
   name: boxaudit-merge
 spec:
-  # Let it go once the shards have ended.
+  # Set this to false once the shards have finished. See docs/kubernetes.md.
   suspend: true
   backoffLimit: 0
   template:

@@ -1,3 +1,4 @@
+# Blocks all traffic to and from the audit's pods. They need only the data volume.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -4,11 +4,12 @@ metadata:
   name: boxaudit-shards
 spec:
   completionMode: Indexed
-  # Keep this the same as the N of --shard I/N below.
+  # This must equal the N of --shard I/N below.
   completions: 8
   parallelism: 8
   backoffLimitPerIndex: 3
-  # A pod that was killed goes on where it was. Another try does not mend an image or an option.
+  # A pod that is killed is retried, and resumes its shard. Exit codes 1 (an image could not be checked) and 2 (the
+  # command could not run) are not retried, because another attempt would fail in the same way.
   podFailurePolicy:
     rules:
       - action: FailIndex
@@ -34,7 +35,7 @@ spec:
             - name: INDEX
               valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
             - {name: BOXAUDIT_CACHE, value: /tmp/cache}
-            # torch would start a thread for each core of the node.
+            # Without this, torch starts a thread for each core of the node, whatever the pod's CPU limit.
             - name: OMP_NUM_THREADS
               valueFrom: {resourceFieldRef: {resource: limits.cpu}}
           resources:

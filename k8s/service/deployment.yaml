@@ -11,6 +11,7 @@ spec:
     metadata:
       labels: {app: boxaudit}
     spec:
+      # Long enough for the preStop sleep (5 s) and for the service to finish its requests (up to 120 s).
       terminationGracePeriodSeconds: 135
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -29,13 +30,13 @@ spec:
           env:
             - name: BOXAUDIT_API_KEY
               valueFrom: {secretKeyRef: {name: boxaudit, key: api-key}}
-            # torch would start a thread for each core of the node.
+            # Without this, torch starts a thread for each core of the node, whatever the pod's CPU limit.
             - name: OMP_NUM_THREADS
               valueFrom: {resourceFieldRef: {resource: limits.cpu}}
           resources:
             requests: {cpu: "2", memory: 3Gi}
             limits: {cpu: "2", memory: 6Gi}
-          # It answers nothing until its model is loaded.
+          # The service does not answer, even on /healthz, until its model is loaded.
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 3
@@ -48,7 +49,7 @@ spec:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
             failureThreshold: 6
-          # Requests keep coming until every node has seen the pod leave the Service.
+          # Delay the shutdown: requests keep arriving until every node has removed the pod from the Service.
           lifecycle:
             preStop:
               exec: {command: [sleep, "5"]}

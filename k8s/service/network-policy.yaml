@@ -1,4 +1,5 @@
-# In: from this namespace, and from any that is labelled boxaudit/client=true. Out: nowhere.
+# Allows incoming traffic from this namespace, and from any namespace with the label boxaudit/client=true.
+# Blocks all outgoing traffic.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,4 +1,5 @@
-# It holds no key, so that none is ever committed. No pod starts until you add `api-key`: see docs/kubernetes.md.
+# This Secret is left empty so that no key is ever committed. No pod starts until you add `api-key` to it.
+# See docs/kubernetes.md.
 apiVersion: v1
 kind: Secret
 metadata:
