@@ -1,4 +1,4 @@
-"""What is kept of an image to recognise it and its near-duplicates."""
+"""Fingerprints: small summaries by which an image and its near-duplicates are recognised."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,11 +17,13 @@ from boxaudit_core.runtime.hashing import digest
 from boxaudit_core.runtime.parallel import parallel_map
 from boxaudit_core.runtime.progress import QUIET, Progress
 
-_READERS = 4
+_READER_THREADS = 4
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fingerprint:
+    """An image's name, the SHA-256 of its file, and a grey thumbnail of shape (THUMBNAIL, THUMBNAIL)."""
+
     name: str
     digest: str
     thumbnail: Array
@@ -29,25 +31,35 @@ class Fingerprint:
 
 def fingerprint(name: str, data: bytes) -> Fingerprint:
     grey = images.decode(data, at_least=4 * THUMBNAIL).convert("L")
-    return Fingerprint(name, digest(data), np.asarray(grey.resize((THUMBNAIL,) * 2, Image.Resampling.BICUBIC)))
+    thumbnail = grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BICUBIC)
+    return Fingerprint(name=name, digest=digest(data), thumbnail=np.asarray(thumbnail))
 
 
 def fingerprint_all(
     samples: Sequence[Sample], progress: Progress = QUIET
 ) -> tuple[list[Sample], list[Fingerprint], list[Finding]]:
-    """The samples whose images decode, their fingerprints, and a finding for each that does not."""
+    """Return the samples whose images decode, their fingerprints, and a finding for each image that does not.
 
-    def attempt(sample: Sample) -> Fingerprint | Finding:
-        try:
-            return fingerprint(sample.name, images.read_bytes(sample.path or Path()))
-        except ImageError as error:
-            return finding("image_unreadable", str(error), sample.name)
+    Samples with no image file are skipped.
+    """
+    with_files = [sample for sample in samples if sample.path]
+    results = parallel_map(_try_fingerprint, with_files, _READER_THREADS)
+    results_with_progress = progress.over(results, "Reading images", len(with_files))
 
-    present = [sample for sample in samples if sample.path]
-    made = list(progress.over(parallel_map(attempt, present, _READERS), "Reading images", len(present)))
-    readable = [sample for sample, one in zip(present, made, strict=True) if isinstance(one, Fingerprint)]
-    prints, findings = (
-        [one for one in made if isinstance(one, Fingerprint)],
-        [one for one in made if isinstance(one, Finding)],
-    )
-    return readable, prints, findings
+    readable = []
+    fingerprints = []
+    findings = []
+    for sample, result in zip(with_files, results_with_progress, strict=True):
+        if isinstance(result, Fingerprint):
+            readable.append(sample)
+            fingerprints.append(result)
+        else:
+            findings.append(result)
+    return readable, fingerprints, findings
+
+
+def _try_fingerprint(sample: Sample) -> Fingerprint | Finding:
+    try:
+        return fingerprint(sample.name, images.read_bytes(sample.path or Path()))
+    except ImageError as error:
+        return finding("image_unreadable", str(error), sample.name)
