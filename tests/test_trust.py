@@ -30,6 +30,18 @@ def test_the_worked_values():
     assert boxaudit.wilson_interval(0.8, 50) == pytest.approx((0.6696, 0.8876), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("images", "images_with_errors", "student_t"),
+    [(20, 1, 12.706), (20, 2, 4.303), (20, 10, 2.228), (5, 5, 2.776)],
+)
+def test_an_error_rate_has_a_degree_of_freedom_for_each_image_with_errors(images, images_with_errors, student_t):
+    # With so few errors in each image, the design effect is about 1, and only Student's t widens the interval.
+    estimate = intervals.estimate([(100, 1)] * images_with_errors + [(100, 0)] * (images - images_with_errors))
+    effective_labels = 100 * images * (1.96 / student_t) ** 2
+    expected = intervals.wilson_interval(estimate.rate, effective_labels)
+    assert (estimate.low, estimate.high) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1).map(lambda pairs: [*pairs, (0, 1)]))
 def test_kappa_is_scikit_learns(pairs):
     a, b = zip(*pairs, strict=True)
@@ -37,9 +49,10 @@ def test_kappa_is_scikit_learns(pairs):
 
 
 @given(st.integers(0, 99))
-def test_dealing_keeps_groups_whole_and_gives_each_part_its_share_of_every_class(seed):
+def test_a_stratified_split_keeps_groups_whole_and_gives_each_part_its_share_of_every_class(seed):
     rng = np.random.default_rng(seed)
-    groups, counts = rng.integers(150, size=300), rng.poisson([3, 1, 0.2], (300, 3))
+    groups = rng.integers(150, size=300)
+    counts = rng.poisson([3, 1, 0.2], (300, 3))
     parts = stratified_group_split(groups, counts, (70, 15, 15), seed)
     assert len({*zip(groups, parts, strict=True)}) == len({*groups})
     shares = np.array([counts[parts == part].sum(0) for part in range(3)]) / counts.sum(0)
@@ -58,22 +71,25 @@ def leaky(tmp_path):
         (data / "val" / image["file_name"]).rename(data / "val" / name)
         image["file_name"] = name
 
-    def copy(id, name, change, boxes):
-        change(Image.open(data / f"train/images/shapes-{id:03}.jpg")).save(data / "val" / name)
+    def copy_to_val(image_id, name, edit_image, edit_box=list, labels_lost=0):
+        edit_image(Image.open(data / f"train/images/shapes-{image_id:03}.jpg")).save(data / "val" / name)
         val["images"].append({"id": name, "file_name": name})
-        own = [one for one in train["annotations"] if one["image_id"] == id]
-        val["annotations"] += [
-            a | {"id": f"c{a['id']}", "image_id": name, "bbox": b} for a in own for b in boxes(a, own)
-        ]
+        labels = [label for label in train["annotations"] if label["image_id"] == image_id]
+        for label in labels[labels_lost:]:
+            val["annotations"].append(
+                label | {"id": f"c{label['id']}", "image_id": name, "bbox": edit_box(label["bbox"])}
+            )
 
-    copy(0, "images/<b>small.jpg", lambda image: image.reduce(2), lambda a, _: [[v / 2 for v in a["bbox"]]])
-    copy(1, "images/fewer.png", lambda image: image, lambda a, own: [a["bbox"]] * (a is not own[0]))
+    def halve_box(xywh):
+        return [value / 2 for value in xywh]
 
-    def turned(label, _):
-        x, y, w, h = label["bbox"]
-        return [[y, 256 - x - w, h, w]]
+    def turn_box(xywh):
+        x, y, w, h = xywh
+        return [y, 256 - x - w, h, w]
 
-    copy(2, "images/turned.jpg", lambda image: image.rotate(90), turned)
+    copy_to_val(0, "images/<b>small.jpg", lambda image: image.reduce(2), halve_box)
+    copy_to_val(1, "images/fewer.png", lambda image: image, labels_lost=1)
+    copy_to_val(2, "images/turned.jpg", lambda image: image.rotate(90), turn_box)
     for image in train["images"]:
         image["batch"] = f"day {image['id'] // 3}"
     for split, document in (("train", train), ("val", val)):
@@ -83,33 +99,40 @@ def leaky(tmp_path):
 
 def test_describe_shows_leaks_and_copies_whose_labels_disagree(leaky, tmp_path, capsys):
     assert main(["describe", str(leaky), "--out", str(tmp_path / "out"), "--wrong-classes", "0.1"]) == 0
-    said, found = capsys.readouterr().out, json.loads((tmp_path / "out/description.json").read_text())
-    assert {leak["splits"]["train"][0]: leak["splits"]["val"] for leak in found["leakage"]} == {
+    output = capsys.readouterr().out
+    description = json.loads((tmp_path / "out/description.json").read_text())
+    assert {leak["splits"]["train"][0]: leak["splits"]["val"] for leak in description["leakage"]} == {
         "images/shapes-000.jpg": ["images/<b>small.jpg"],
         "images/shapes-001.jpg": ["images/fewer.png"],
         "images/shapes-002.jpg": ["images/turned.jpg"],
     }
     pair = ["images/fewer.png", "images/shapes-001.jpg"]
-    assert found["conflicting_duplicates"] == [{"pair": pair, "other_class": 0, "only_first": 0, "only_second": 1}]
-    assert sum(cell["objects"] for cell in found["sample_size"]["cells"]) == found["annotations"]
-    assert "3 groups span splits" in said and "246 objects" in said and "measures 0.813" in said
-    assert (page := (tmp_path / "out/description.html").read_text()).count("<image ") == 14 and "<b>small" not in page
+    assert description["conflicting_duplicates"] == [
+        {"pair": pair, "other_class": 0, "only_first": 0, "only_second": 1}
+    ]
+    assert sum(cell["objects"] for cell in description["sample_size"]["cells"]) == description["annotations"]
+    assert "3 groups span splits" in output and "246 objects" in output and "measures 0.813" in output
+    page = (tmp_path / "out/description.html").read_text()
+    assert page.count("<image ") == 14 and "<b>small" not in page
 
 
 def content(dataset):
     """Each image's bytes with its labels."""
     samples = read_dataset(dataset).samples
-    return Counter((s.path.read_bytes(), tuple((one.category, one.xyxy) for one in s.labels)) for s in samples)
+    return Counter((s.path.read_bytes(), tuple((label.category, label.xyxy) for label in s.labels)) for s in samples)
 
 
 def as_yolo(coco, folder):
-    for sample in (dataset := read_dataset(coco)).samples:
+    dataset = read_dataset(coco)
+    for sample in dataset.samples:
         for kind in ("images", "labels"):
             (folder / sample.split / kind).mkdir(parents=True, exist_ok=True)
         # The same names in both splits.
         name = len(list((folder / sample.split / "images").iterdir())) * 10
         shutil.copyfile(sample.path, folder / sample.split / f"images/{name}{sample.path.suffix}")
-        lines = (f"{dataset.classes.index(one.category)} 0.5 {one.xyxy[1] / 300:.4f} 0.1 0.01" for one in sample.labels)
+        lines = []
+        for label in sample.labels:
+            lines.append(f"{dataset.classes.index(label.category)} 0.5 {label.xyxy[1] / 300:.4f} 0.1 0.01")
         (folder / sample.split / f"labels/{name}.txt").write_text("\n".join(lines))
     (folder / "data.yaml").write_text("train: train/images\nval: val/images\nnames: [no, '007', é, d]\n")
     return folder
@@ -118,11 +141,11 @@ def as_yolo(coco, folder):
 @pytest.mark.parametrize("format", ["coco", "yolo"])
 def test_split_leaves_no_leak_and_loses_nothing(leaky, tmp_path, format):
     data = leaky if format == "coco" else as_yolo(leaky, tmp_path / "yolo")
-    made = boxaudit.split(data, out=tmp_path / "new", sizes=(60, 20, 20))
-    found = boxaudit.describe(tmp_path / "new")
-    assert (found["format"], found["leakage"], found["findings"]) == (format, [], [])
-    assert found["splits"] == {name: len(images) for name, images in made["images"].items()}
-    assert 18 <= found["splits"]["train"] <= 24 and content(tmp_path / "new") == content(data)
+    split = boxaudit.split(data, out=tmp_path / "new", sizes=(60, 20, 20))
+    description = boxaudit.describe(tmp_path / "new")
+    assert (description["format"], description["leakage"], description["findings"]) == (format, [], [])
+    assert description["splits"] == {name: len(images) for name, images in split["images"].items()}
+    assert 18 <= description["splits"]["train"] <= 24 and content(tmp_path / "new") == content(data)
 
 
 def test_split_keeps_a_named_field_together_and_in_the_copy(leaky, tmp_path):
@@ -144,11 +167,11 @@ def test_slices_find_the_annotator_who_errs(embedded, tmp_path):
             label["category_id"] = 3
     (tmp_path / "data/labels.json").write_text(json.dumps(coco))
     boxaudit.audit(tmp_path / "data", url=embedded, out=tmp_path / "out")
-    found = boxaudit.describe(tmp_path / "data", audit=tmp_path / "out")
-    worst, best = (one for one in found["slices"] if one["by"] == "tag annotator")
-    assert worst["value"] == "b" and worst["low"] > best["rate"] and found["class_noise"]["wrong_classes"] > 0.05
-    assert (found["confusions"][0]["labelled"], found["confusions"][0]["seen"]) == ("star", "disc")
-    assert json.loads((tmp_path / "out/report.json").read_text())["trust"]["slices"] == found["slices"]
+    description = boxaudit.describe(tmp_path / "data", audit=tmp_path / "out")
+    worst, best = (row for row in description["slices"] if row["by"] == "tag annotator")
+    assert worst["value"] == "b" and worst["low"] > best["rate"] and description["class_noise"]["wrong_classes"] > 0.05
+    assert (description["confusions"][0]["labelled"], description["confusions"][0]["seen"]) == ("star", "disc")
+    assert json.loads((tmp_path / "out/report.json").read_text())["trust"]["slices"] == description["slices"]
     assert "By tag annotator" in (tmp_path / "out/report.html").read_text()
 
 
@@ -162,12 +185,14 @@ def labelling(folder, name, boxes):
 
 
 def test_two_careful_boxes_support_no_threshold_above_their_overlap(tmp_path):
-    a, b = (
-        labelling(tmp_path, n, [("cone", box)])
-        for n, box in (("a.json", [10, 10, 40, 40]), ("b.json", [12, 11, 41, 41]))
+    a = labelling(tmp_path, "a.json", [("cone", [10, 10, 40, 40])])
+    b = labelling(tmp_path, "b.json", [("cone", [12, 11, 41, 41])])
+    agreement = boxaudit.agree(a, b)
+    assert (round(agreement["iou"]["median"], 2), agreement["strictest_iou"], agreement["disagreements"]) == (
+        0.82,
+        0.8,
+        0,
     )
-    found = boxaudit.agree(a, b)
-    assert (round(found["iou"]["median"], 2), found["strictest_iou"], found["disagreements"]) == (0.82, 0.8, 0)
 
 
 def test_accepting_every_disagreement_in_review_gives_the_second_labelling(tmp_path):
@@ -182,10 +207,10 @@ def test_accepting_every_disagreement_in_review_gives_the_second_labelling(tmp_p
         "b.json",
         [("cone", at(0)), ("post", at(40)), ("post", at(80)), ("cone", at(120, 35)), ("post", at(220))],
     )
-    found = boxaudit.agree(a, b, out=tmp_path / "out")
-    assert (found["class_agreement"], found["kappa"], found["boxes_only_in"]) == (0.75, 0.5, [1, 1])
+    agreement = boxaudit.agree(a, b, out=tmp_path / "out")
+    assert (agreement["class_agreement"], agreement["kappa"], agreement["boxes_only_in"]) == (0.75, 0.5, [1, 1])
     session = Session(boxaudit.read_report(tmp_path / "out"), read_dataset(a), tmp_path / "out/decisions.jsonl", "me")
-    for rank in range(found["disagreements"]):
+    for rank in range(agreement["disagreements"]):
         session.decide({"verdict": "accept", "rank": rank, "image": 0, "fix": session.proposal(rank)["fix"]})
     boxaudit.apply(tmp_path / "out", out=tmp_path / "fixed")
     after = boxaudit.agree(tmp_path / "fixed", b)

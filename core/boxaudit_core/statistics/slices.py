@@ -1,6 +1,9 @@
-"""Where an audit's errors lie: by class, object size, split and tag. Errors are sums of probabilities."""
+"""Breaks an audit's error rate down by class, object size, split and tag.
 
-from collections import Counter, defaultdict
+Errors are counted as expected values: a proposal with a probability of 0.3 is 0.3 of an error.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,14 +12,20 @@ from boxaudit_core.records import Dataset, Label, Proposal, Report, Sample, Tags
 from boxaudit_core.runtime.gc import no_garbage_collection
 from boxaudit_core.statistics import intervals
 
-# COCO's, by area in pixels.
-SMALL, LARGE = 32**2, 96**2
-# A tag with more values than this is a name or a time, not a kind.
-MAX_VALUES = 100
+# COCO's limits between small, medium and large objects, in square pixels.
+MIN_MEDIUM_AREA = 32**2
+MIN_LARGE_AREA = 96**2
+# A tag with more values than this is something like a name or a timestamp, which is no use to slice by.
+MAX_TAG_VALUES = 100
+
+# What is sliced by, and the value, such as ("size", "small").
+_SliceKey = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class Slice:
+    """The error rate among the labels for which `by` ("class", "size", "split" or "tag NAME") has that value."""
+
     by: str
     value: str
     estimate: intervals.Estimate
@@ -24,66 +33,117 @@ class Slice:
 
 @no_garbage_collection()
 def slices(report: Report, dataset: Dataset) -> list[Slice]:
-    """Within each way of slicing, the worst comes first."""
-    checked, proposals_of = {image.image for image in report.images}, defaultdict(list)
+    """Estimate the error rate of every slice. Within each way of slicing, the highest rate comes first."""
+    all_slices = []
+    for by, counts_by_value in _count_per_image(report, dataset).items():
+        has_too_many_values = by != "class" and len(counts_by_value) > MAX_TAG_VALUES
+        if len(counts_by_value) < 2 or has_too_many_values:
+            continue
+        estimated = []
+        for value, counts in counts_by_value.items():
+            estimate = intervals.estimate(counts)
+            if estimate is not None:
+                estimated.append(Slice(by=by, value=value, estimate=estimate))
+        all_slices += sorted(estimated, key=lambda entry: entry.estimate.rate, reverse=True)
+    return all_slices
+
+
+def _count_per_image(report: Report, dataset: Dataset) -> dict[str, dict[str, list[tuple[float, float]]]]:
+    """Count labels and errors. `result[by][value]` has a pair (labels, errors) for each image in that slice."""
+    checked_images = {image.image for image in report.images}
+    proposals_by_image = defaultdict(list)
     for proposal in report.proposals:
-        proposals_of[proposal.image].append(proposal)
+        proposals_by_image[proposal.image].append(proposal)
+
     counts: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for sample in (sample for sample in dataset.samples if sample.name in checked):
-        labels, errors = defaultdict[tuple[str, str], float](float), defaultdict[tuple[str, str], float](float)
-        for tags, label, error in _items(sample, proposals_of[sample.name], report.summary.unchecked_classes):
-            for tag in tags:
-                labels[tag] += label
-                errors[tag] += error
-        for (by, value), count in labels.items():
-            counts[by][value].append((count, errors[by, value]))
-    found = []
-    for by, values in counts.items():
-        if len(values) > 1 and (by == "class" or len(values) <= MAX_VALUES):
-            own = [Slice(by, value, made) for value, images in values.items() if (made := intervals.estimate(images))]
-            found += sorted(own, key=lambda one: -one.estimate.rate)
-    return found
+    for sample in dataset.samples:
+        if sample.name not in checked_images:
+            continue
+        labels: dict[_SliceKey, float] = defaultdict(float)
+        errors: dict[_SliceKey, float] = defaultdict(float)
+        objects = _weighted_objects(sample, proposals_by_image[sample.name], report.summary.unchecked_classes)
+        for keys, label_weight, error_weight in objects:
+            for key in keys:
+                labels[key] += label_weight
+                errors[key] += error_weight
+        for (by, value), label_count in labels.items():
+            counts[by][value].append((label_count, errors[by, value]))
+    return counts
 
 
-def _items(
-    sample: Sample, proposals: Sequence[Proposal], unchecked: Sequence[str]
-) -> Iterator[tuple[Tags, float, float]]:
-    """The slices of each label and each found object, how much of a label it is, and how much of an error."""
-    common = (*([("split", sample.split)] if sample.split else []), *_marked(sample.tags))
+def _weighted_objects(
+    sample: Sample, proposals: Sequence[Proposal], unchecked_classes: Sequence[str]
+) -> Iterator[tuple[list[_SliceKey], float, float]]:
+    """For each judged label and each missing label, yield its slices and how much it counts as a label and an error."""
+    image_keys = _tag_keys(sample.tags)
+    if sample.split:
+        image_keys.insert(0, ("split", sample.split))
 
-    def tags(category: str, xyxy: Box, own: Tags) -> Tags:
-        area = (xyxy[2] - xyxy[0]) * (xyxy[3] - xyxy[1])
-        size = "small" if area < SMALL else "medium" if area < LARGE else "large"
-        return ("class", category), ("size", size), *(dict((*common, *_marked(own))).items() if own else common)
-
-    wrong = {proposal.position: proposal.score for proposal in proposals}
+    score_by_position = {proposal.position: proposal.score for proposal in proposals}
     for position, label in enumerate(sample.labels):
-        if _is_judged(label, unchecked):
-            yield tags(label.category, label.xyxy, label.tags), 1, wrong.get(position, 0)
-    # A missing label has the tags that all others of its image share, such as their annotator.
-    shared = tuple(set.intersection(*(set(label.tags) for label in sample.labels))) if sample.labels else ()
-    for found in (proposal for proposal in proposals if proposal.position is None):
-        yield tags(found.category, found.xyxy, tuple(sorted(shared))), found.score, found.score
+        if _is_judged(label, unchecked_classes):
+            keys = _object_keys(label.category, label.xyxy, label.tags, image_keys)
+            yield keys, 1, score_by_position.get(position, 0)
+
+    # A missing label gets the tags that all labels of its image share, such as their annotator.
+    shared_tags = _shared_tags(sample.labels)
+    for proposal in proposals:
+        if proposal.position is None:
+            keys = _object_keys(proposal.category, proposal.xyxy, shared_tags, image_keys)
+            yield keys, proposal.score, proposal.score
+
+
+def _object_keys(category: str, xyxy: Box, tags: Tags, image_keys: list[_SliceKey]) -> list[_SliceKey]:
+    """The slices that one object is in. Its own tags override its image's tags of the same name."""
+    keys = [("class", category), ("size", _size_name(xyxy))]
+    if tags:
+        keys += dict(image_keys + _tag_keys(tags)).items()
+    else:
+        keys += image_keys
+    return keys
+
+
+def _size_name(xyxy: Box) -> str:
+    x1, y1, x2, y2 = xyxy
+    area = (x2 - x1) * (y2 - y1)
+    if area < MIN_MEDIUM_AREA:
+        return "small"
+    if area < MIN_LARGE_AREA:
+        return "medium"
+    return "large"
+
+
+def _tag_keys(tags: Tags) -> list[_SliceKey]:
+    return [(f"tag {name}", value) for name, value in tags]
+
+
+def _shared_tags(labels: Sequence[Label]) -> Tags:
+    if not labels:
+        return ()
+    tag_sets = [set(label.tags) for label in labels]
+    return tuple(sorted(set.intersection(*tag_sets)))
+
+
+def _is_judged(label: Label, unchecked_classes: Sequence[str]) -> bool:
+    return not (label.crowd or label.difficult or label.fault or label.category in unchecked_classes)
 
 
 def judged_counts(report: Report, dataset: Dataset) -> dict[str, int]:
     """For each image that was checked, how many of its labels the model judged."""
-    checked, unchecked = {image.image for image in report.images}, report.summary.unchecked_classes
-    return {s.name: sum(_is_judged(one, unchecked) for one in s.labels) for s in dataset.samples if s.name in checked}
-
-
-def _is_judged(label: Label, unchecked: Sequence[str]) -> bool:
-    return not (label.crowd or label.difficult or label.fault or label.category in unchecked)
-
-
-def _marked(tags: Tags) -> Tags:
-    return tuple((f"tag {name}", value) for name, value in tags)
+    checked_images = {image.image for image in report.images}
+    unchecked_classes = report.summary.unchecked_classes
+    return {
+        sample.name: sum(_is_judged(label, unchecked_classes) for label in sample.labels)
+        for sample in dataset.samples
+        if sample.name in checked_images
+    }
 
 
 def confusions(proposals: Sequence[Proposal]) -> list[tuple[str, str, float]]:
-    """The class given, the class seen, and how often; most often first."""
-    counts: Counter[tuple[str, str]] = Counter()
+    """List (labelled class, predicted class, expected count), most frequent first, down to a count of 1."""
+    counts: dict[tuple[str, str], float] = defaultdict(float)
     for proposal in proposals:
         if proposal.type == "wrong_class":
-            counts.update({(proposal.category, proposal.suggestion.category or ""): proposal.score})
-    return [(given, seen, round(count, 1)) for (given, seen), count in counts.most_common() if count >= 1]
+            counts[proposal.category, proposal.suggestion.category or ""] += proposal.score
+    by_frequency = sorted(counts.items(), key=lambda item: item[1], reverse=True)
+    return [(labelled, predicted, round(count, 1)) for (labelled, predicted), count in by_frequency if count >= 1]

@@ -1,4 +1,4 @@
-"""Deals groups of images out to folds or splits."""
+"""Stratified group splitting, for cross-validation folds and for train, val and test splits."""
 
 from collections.abc import Sequence
 
@@ -8,16 +8,37 @@ from boxaudit_core.geometry import Array
 
 
 def stratified_group_split(groups: Array, class_counts: Array, sizes: Sequence[float], seed: int) -> Array:
-    """For each image its part, so that no group is cut and each part has about its share of every class.
+    """Assign images to parts, so that each group stays whole and each part has about its share of every class.
 
-    `class_counts` is (images, classes). The groups that weigh most go first, each where it upsets the balance least.
+    The method is greedy: the groups with the largest share of any class go first, each to the part where it
+    upsets the balance least.
+
+    Args:
+        groups: (images,), the group of each image, as a number below the number of images.
+        class_counts: (images, classes), how many labels of each class each image has.
+        sizes: The relative size of each part.
+        seed: Decides the order of groups that are equally large.
+
+    Returns:
+        (images,), the index of each image's part.
     """
-    counts = np.zeros((len(groups), class_counts.shape[1] + 1))
-    np.add.at(counts, groups, np.column_stack([class_counts, np.ones(len(groups))]))
-    shares = counts / np.maximum(counts.sum(0), 1)
-    order = np.random.default_rng(seed).permutation(np.unique(groups))
-    filled, part_of_group = np.zeros((len(sizes), shares.shape[1])), np.zeros(len(groups), dtype=np.int64)
-    for group in order[np.argsort(-shares[order].max(1), kind="stable")]:
-        part_of_group[group] = part = ((filled + shares[group] / 2) @ shares[group] / sizes).argmin()
-        filled[part] += shares[group]
+    image_count = len(groups)
+    # One more column counts the images, so that they are balanced like a class.
+    image_counts = np.column_stack([class_counts, np.ones(image_count)])
+    group_counts = np.zeros(image_counts.shape)
+    np.add.at(group_counts, groups, image_counts)
+    group_shares = group_counts / np.maximum(group_counts.sum(axis=0), 1)
+
+    shuffled = np.random.default_rng(seed).permutation(np.unique(groups))
+    largest_first = shuffled[np.argsort(-group_shares[shuffled].max(axis=1), kind="stable")]
+
+    part_shares = np.zeros((len(sizes), group_shares.shape[1]))
+    part_of_group = np.zeros(image_count, dtype=np.int64)
+    for group in largest_first:
+        shares = group_shares[group]
+        # The imbalance is the sum of part_shares**2 / sizes. This is half of what the group would add to it.
+        costs = (part_shares + shares / 2) @ shares / sizes
+        part = costs.argmin()
+        part_of_group[group] = part
+        part_shares[part] += shares
     return part_of_group[groups]
