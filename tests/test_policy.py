@@ -14,8 +14,9 @@ mute = ["spurious"]
 """
 
 
-def written(folder, text):
-    (file := folder / "policy.toml").write_text(text, encoding="utf-8-sig")
+def write_policy(folder, text):
+    file = folder / "policy.toml"
+    file.write_text(text, encoding="utf-8-sig")
     return file
 
 
@@ -32,11 +33,29 @@ def written(folder, text):
     ],
 )
 def test_a_class_has_its_own_rules_over_the_general_ones(tmp_path, type, category, suggestion, kept):
-    fix, loss = Suggestion(category, suggestion), Loss(0, 0, 0, 0, 0)
-    proposal = Proposal("a", 1, 0, type, 0.9, (0, 0, 20, 5), category, fix, loss, "")
-    inspection = Policy.read(written(tmp_path, POLICY)).applied(
-        Inspection("a", 9, 9, "calibrated", 0, (proposal,), (), ())
+    proposal = Proposal(
+        image="a",
+        annotation_id=1,
+        position=0,
+        type=type,
+        score=0.9,
+        xyxy=(0, 0, 20, 5),
+        category=category,
+        suggestion=Suggestion(category, suggestion),
+        loss=Loss(0, 0, 0, 0, 0),
+        reason="",
     )
+    unfiltered = Inspection(
+        image="a",
+        width=9,
+        height=9,
+        method="calibrated",
+        fold=0,
+        proposals=(proposal,),
+        findings=(),
+        unchecked_classes=(),
+    )
+    inspection = Policy.read(write_policy(tmp_path, POLICY)).applied(unfiltered)
     assert inspection.score == (0.9 if kept else 0)
 
 
@@ -51,12 +70,12 @@ def test_a_class_has_its_own_rules_over_the_general_ones(tmp_path, type, categor
 )
 def test_a_wrong_policy_is_refused_before_any_fitting(shapes, tmp_path, text, cause):
     with pytest.raises(boxaudit.BoxauditError, match=cause):
-        boxaudit.audit(shapes[0], policy=written(tmp_path, text), out=tmp_path / "out")
+        boxaudit.audit(shapes[0], policy=write_policy(tmp_path, text), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
 def test_an_audit_and_a_service_keep_to_a_policy_alike(shapes, model, serve, tmp_path):
-    policy = written(tmp_path, "mute = ['missing']")
+    policy = write_policy(tmp_path, "mute = ['missing']")
     report = boxaudit.audit(shapes[0], model=model, policy=policy, out=tmp_path / "a")
     assert report.proposals == tuple(p for p in shapes[1].report.proposals if p.type != "missing")
     assert report.estimated_errors["missing"] == 0 < shapes[1].report.estimated_errors["missing"]

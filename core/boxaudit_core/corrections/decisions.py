@@ -1,4 +1,7 @@
-"""What reviewers decided. The file is a line of JSON for each decision, only ever added to, so it merges in git."""
+"""Reviewers' decisions, and the file that stores them.
+
+The file has one line of JSON for each decision. Lines are only ever appended, so it merges well in git.
+"""
 
 import json
 import os
@@ -6,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -15,22 +18,40 @@ from marshmallow import ValidationError, fields, validate
 
 from boxaudit_core import geometry
 from boxaudit_core.errors import BoxauditError
-from boxaudit_core.geometry import Box
+from boxaudit_core.geometry import Array, Box
 from boxaudit_core.records import ERROR_TYPES, ErrorType, LabelId, Proposal, Suggestion, schemas
 
-FILE, FORMAT_VERSION = "decisions.jsonl", 1
-# "checked" ends the review of one image of the random sample, and "undo" takes a decision back.
+FILE = "decisions.jsonl"
+FORMAT_VERSION = 1
+
 Verdict = Literal["accept", "reject", "unsure", "checked", "undo"]
 Origin = Literal["proposal", "reviewer", "sample"]
-# A found object's box changes from fit to fit, but still overlaps the old one this much.
+
+# The box of a detected object changes from fit to fit, but keeps at least this IoU with the earlier box.
 SAME_OBJECT = 0.5
-# In pixels: what rounding to hundredths can do to the box of a label that nobody has touched.
-SAME_PLACE = 0.025
+# Rounding to hundredths of a pixel moves a side of an unedited label by less than this many pixels.
+SAME_BOX_TOLERANCE = 0.025
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """`type` to `position` say what was judged, as a proposal does. `fix` is what an accepted one should become."""
+    """One decision of a reviewer.
+
+    `image`, `type`, `category`, `xyxy`, `annotation_id` and `position` say what was judged, as in a `Proposal`.
+
+    Attributes:
+        id: Identifies the decision.
+        by: The reviewer's name.
+        at: The time, in ISO 8601.
+        verdict: "accept", "reject" or "unsure" judges a suspected error. "checked" ends the review of one image of
+            the random sample, and "undo" withdraws a decision.
+        origin: "proposal" if the model raised the error, "reviewer" if the reviewer did, and "sample" if it was
+            decided during the review of the random sample.
+        fix: For "accept": what the label should become.
+        labels: For "checked": how many labels the image had.
+        undoes: For "undo": the id of the withdrawn decision.
+        replaces: The id of an earlier decision on the same proposal, whose box may come from another audit.
+    """
 
     id: str
     by: str
@@ -44,17 +65,15 @@ class Decision:
     annotation_id: LabelId | None = None
     position: int | None = None
     fix: Suggestion | None = None
-    # For "checked": how many labels the image had.
     labels: int | None = None
     undoes: str | None = None
-    # An earlier decision on the same proposal, perhaps as another audit had it.
     replaces: str | None = None
 
     def is_on(self, category: str | None, xyxy: Box | None) -> bool:
-        """Whether it judged just that class and box."""
-        if not (self.xyxy and xyxy and self.category == category):
+        """Whether the decision is about exactly this class and box, allowing for rounding."""
+        if not self.xyxy or not xyxy or self.category != category:
             return False
-        return all(abs(own - other) < SAME_PLACE for own, other in zip(self.xyxy, xyxy, strict=True))
+        return all(abs(a - b) < SAME_BOX_TOLERANCE for a, b in zip(self.xyxy, xyxy, strict=True))
 
 
 class DecisionSchema(schemas.RecordSchema):
@@ -77,70 +96,113 @@ class DecisionSchema(schemas.RecordSchema):
 
 
 def now() -> str:
+    """The present time, for `Decision.at`. These strings sort by time."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def read_decisions(file: Path) -> list[Decision]:
-    """Those that stand, oldest first."""
-    schema, made = DecisionSchema(), []
-    for number, line in enumerate(_whole_lines(file).splitlines(), 1):
-        if line.strip():
-            try:
-                plain = json.loads(line)
-                if plain["format_version"] > FORMAT_VERSION:
-                    raise BoxauditError(f"{file}, line {number}, was written by a later boxaudit. Upgrade this one.")
-                made.append(schema.load(plain))
-            except (ValueError, TypeError, KeyError, ValidationError) as error:
-                raise BoxauditError(f"{file}, line {number}, is no decision. Mend or remove that line.") from error
-    undone = {decision.undoes for decision in made}
-    standing = {d.id: d for d in made if d.verdict != "undo" and d.id not in undone}
-    return sorted(standing.values(), key=lambda decision: decision.at)
+    """Read the decisions that have not been undone, oldest first. A file that does not exist has none."""
+    decisions = _parse_lines(file)
+    undone_ids = {decision.undoes for decision in decisions}
+    # By id, so that a line that appears twice counts once.
+    by_id = {}
+    for decision in decisions:
+        if decision.verdict != "undo" and decision.id not in undone_ids:
+            by_id[decision.id] = decision
+    return sorted(by_id.values(), key=lambda decision: decision.at)
+
+
+def _parse_lines(file: Path) -> list[Decision]:
+    schema = DecisionSchema()
+    decisions = []
+    for number, line in enumerate(_read_complete_lines(file).splitlines(), start=1):
+        if not line.strip():
+            continue
+        try:
+            document = json.loads(line)
+            if document["format_version"] > FORMAT_VERSION:
+                raise BoxauditError(f"{file}, line {number}, was written by a later boxaudit. Upgrade this one.")
+            decisions.append(schema.load(document))
+        except (ValueError, TypeError, KeyError, ValidationError) as error:
+            raise BoxauditError(f"{file}, line {number}, is no decision. Mend or remove that line.") from error
+    return decisions
 
 
 def record_decision(file: Path, decision: Decision) -> None:
-    """Returns once the decision is on the disk."""
-    plain = {key: value for key, value in DecisionSchema().dump(decision).items() if value is not None}
-    line = json.dumps({"format_version": FORMAT_VERSION, **plain}).encode() + b"\n"
+    """Append a decision to the file, and return once it is on the disk."""
+    document = {key: value for key, value in DecisionSchema().dump(decision).items() if value is not None}
+    line = json.dumps({"format_version": FORMAT_VERSION, **document}).encode() + b"\n"
     with file.open("a+b") as stream:
         stream.seek(max(stream.tell() - 1, 0))
-        if stream.read(1) not in (b"", b"\n"):
-            stream.truncate(len(whole := _whole_lines(file)))
-            line = line if whole.endswith(b"\n") or not whole else b"\n" + line
+        last_byte = stream.read(1)
+        if last_byte not in (b"", b"\n"):
+            # Either a crash cut the last line short, or the line is complete and lacks only its newline.
+            complete_lines = _read_complete_lines(file)
+            stream.truncate(len(complete_lines))
+            if complete_lines and not complete_lines.endswith(b"\n"):
+                line = b"\n" + line
         stream.write(line)
         stream.flush()
         os.fsync(stream.fileno())
 
 
-def _whole_lines(file: Path) -> bytes:
-    """Less a last line that a crash cut short. The page never went on from that decision."""
+def _read_complete_lines(file: Path) -> bytes:
+    """Read the file, without a last line that a crash cut short.
+
+    That line is safe to drop: the review page never confirmed its decision, so the reviewer will be asked again.
+    """
     data = file.read_bytes() if file.exists() else b""
-    head, newline, tail = data.rpartition(b"\n")
+    earlier_lines, newline, last_line = data.rpartition(b"\n")
     try:
-        json.loads(tail)
+        json.loads(last_line)
     except ValueError:
-        return head + newline
+        return earlier_lines + newline
     return data
 
 
 def decided(proposals: Sequence[Proposal], decisions: Iterable[Decision]) -> dict[int, Decision]:
-    """For each proposal that has one, by its rank, the latest decision. This holds across audits."""
-    by_image, found = defaultdict(list), {}
+    """Map the rank of each decided proposal, which is its index, to the latest decision on it.
+
+    `decisions` must be oldest first. They are matched by box and class, so they may come from an earlier audit.
+    """
+    decisions_by_image = defaultdict(list)
     for decision in decisions:
         if decision.xyxy and decision.origin != "sample":
-            by_image[decision.image].append(decision)
-    ranks_of = defaultdict(list)
+            decisions_by_image[decision.image].append(decision)
+
+    ranks_by_image = defaultdict(list)
     for rank, proposal in enumerate(proposals):
-        if proposal.image in by_image:
-            ranks_of[proposal.image].append(rank)
-    for image, ranks in ranks_of.items():
-        boxes = geometry.stack(proposals[rank].xyxy for rank in ranks)
-        for decision in by_image[image]:
-            # A decision is about one proposal: the nearest that fits.
-            overlap = geometry.paired_iou(boxes, np.array(decision.xyxy))
-            near = (ranks[row] for row in np.argsort(-overlap, kind="stable") if overlap[row] >= SAME_OBJECT)
-            for rank in islice((rank for rank in near if _fits(decision, proposals[rank])), 1):
-                found[rank] = decision
-    return found
+        if proposal.image in decisions_by_image:
+            ranks_by_image[proposal.image].append(rank)
+
+    decision_by_rank = {}
+    for image, ranks in ranks_by_image.items():
+        candidates = [proposals[rank] for rank in ranks]
+        candidates_xyxy = geometry.stack(candidate.xyxy for candidate in candidates)
+        for decision in decisions_by_image[image]:
+            row = _match_proposal(decision, candidates, candidates_xyxy)
+            if row is not None:
+                decision_by_rank[ranks[row]] = decision
+    return decision_by_rank
+
+
+def _match_proposal(decision: Decision, candidates: Sequence[Proposal], candidates_xyxy: Array) -> int | None:
+    """The index of the one proposal that a decision is about: of those it applies to, that with the highest IoU."""
+    ious = geometry.paired_iou(candidates_xyxy, np.array(decision.xyxy))
+    for row in np.argsort(-ious, kind="stable"):
+        if ious[row] >= SAME_OBJECT and _applies_to(decision, candidates[row]):
+            return int(row)
+    return None
+
+
+def _applies_to(decision: Decision, proposal: Proposal) -> bool:
+    if decision.type != proposal.type:
+        return False
+    if proposal.type == "missing":
+        # Another fit may give the same object another class, so a decision on a proposal holds for any class.
+        # But a box that the reviewer drew with another class may be on another object.
+        return decision.origin == "proposal" or decision.category == proposal.category
+    return decision.is_on(proposal.category, proposal.xyxy)
 
 
 def not_rejected(proposals: Sequence[Proposal], decisions: Iterable[Decision]) -> list[Proposal]:
@@ -148,17 +210,17 @@ def not_rejected(proposals: Sequence[Proposal], decisions: Iterable[Decision]) -
     return [proposal for rank, proposal in enumerate(proposals) if rank not in rejected]
 
 
-def _fits(decision: Decision, proposal: Proposal) -> bool:
-    if decision.type == proposal.type == "missing":
-        # Another fit may take the object for another class. But a label that was drawn may be on another object.
-        return decision.origin == "proposal" or decision.category == proposal.category
-    return decision.type == proposal.type and decision.is_on(proposal.category, proposal.xyxy)
-
-
 def accepted(decisions: Iterable[Decision]) -> list[Decision]:
-    """Those that no later decision about the same thing overrules."""
-    standing: dict[str, list[Decision]] = defaultdict(list)
+    """The "accept" decisions that no later decision overrules. `decisions` must be oldest first."""
+    in_force_by_image: dict[str, list[Decision]] = defaultdict(list)
     for later in decisions:
-        others = (d for d in standing[later.image] if d.type != later.type or not d.is_on(later.category, later.xyxy))
-        standing[later.image] = [*(d for d in others if d.id != later.replaces), later]
-    return [decision for own in standing.values() for decision in own if decision.verdict == "accept"]
+        in_force = [earlier for earlier in in_force_by_image[later.image] if not _overrules(later, earlier)]
+        in_force_by_image[later.image] = [*in_force, later]
+    all_in_force = chain.from_iterable(in_force_by_image.values())
+    return [decision for decision in all_in_force if decision.verdict == "accept"]
+
+
+def _overrules(later: Decision, earlier: Decision) -> bool:
+    if later.replaces == earlier.id:
+        return True
+    return later.type == earlier.type and earlier.is_on(later.category, later.xyxy)

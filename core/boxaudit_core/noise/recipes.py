@@ -1,8 +1,26 @@
-"""Plants label errors in one image's labels: the paper's four recipes, and those that people make."""
+"""Plants synthetic errors in one image's labels.
+
+A recipe is one way to corrupt a label. Schubert et al. use drop, flip, shift and spawn. The others imitate
+mistakes that annotators make.
+
+    drop       Remove the label.
+    flip       Give it another class, chosen uniformly among those that it can be confused with.
+    lookalike  Give it another class, chosen in proportion to how easily the two are confused.
+    shift      Add Gaussian noise to the centre and size of its box.
+    side       Move one side of its box.
+    resize     Make its box too loose or too tight all round.
+    merge      Replace it and a neighbour with one box around both.
+    spawn      Keep it, and add a label where the image has no object.
+    double     Keep it, and add a second box on its object.
+
+Seeded results depend on the order of the random draws, so reordering them changes fitted models and benchmarks.
+
+Shapes: N labels of the image, M labels after planting, P labels of the dataset, K classes.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,16 +41,39 @@ TYPE_OF: dict[Recipe, ErrorType] = {
     "double": "spurious",
 }
 PAPER_RECIPES: tuple[Recipe, ...] = ("drop", "flip", "shift", "spawn")
-# A misplaced box overlaps its object this much.
-MISPLACED_IOU = 0.4, 0.7
-_TRIES = 64
+
+# The ranges of IoU between a planted box and the true one.
+MISPLACED_IOU = (0.4, 0.7)
+_DOUBLE_IOU = (0.6, 0.99)
+# A spawned box has less than this IoU with every true label.
+_MAX_SPAWN_IOU = 0.3
+# Each of two merged boxes covers a share in this range of the box around both.
+_MERGED_AREA_SHARE = (0.2, 0.7)
+# Boxes are drawn by rejection sampling, from this many candidates.
+_CANDIDATES = 64
+
+# How far boxes move, as fractions of their width and height. A pair is the range of a uniform distribution.
+_SHIFT_STD = 0.15
+_DOUBLE_STD = (0.02, 0.1)
+_SIDE_OUTWARDS = (0.4, 1.3)
+_SIDE_INWARDS = (0.3, 0.6)
+_SIDE_OUTWARDS_PROBABILITY = 0.7
+_RESIZE_MARGIN = (-0.2, 0.3)
+_RESIZE_STD = 0.03
+
+# The direction in which each of x1, y1, x2 and y2 moves when a box grows.
+_OUTWARDS = np.array([-1, -1, 1, 1])
+_NO_RECIPE = ""
 
 
 @dataclass(frozen=True)
 class Population:
-    """What a dataset's labels are like: every box as shares of its image, with its class.
+    """The labels of the whole dataset, which spawned boxes and wrong classes are drawn from.
 
-    `lookalikes[a, b]` is how readily class a is taken for class b; at 0, it never is.
+    Attributes:
+        shares_xyxy: (P, 4), every box, normalised to run from 0 to 1 across its image.
+        classes: (P,), the class index of each box.
+        lookalikes: (K, K). Entry [a, b] is how easily class a is mistaken for class b. At 0, it never is.
     """
 
     shares_xyxy: Array
@@ -42,13 +83,28 @@ class Population:
 
 @dataclass(frozen=True)
 class Planted:
-    """The labels after planting. Each has the index of the label that it came from, and its recipe or ''."""
+    """An image's labels after planting.
+
+    Attributes:
+        xyxy: (M, 4), the boxes.
+        classes: (M,), the class indices.
+        source: (M,), the index of the original label that each came from.
+        recipes: (M,), the recipe that made each label wrong, or "" if it is correct.
+        dropped: The indices of the original labels that the "drop" recipe removed.
+    """
 
     xyxy: Array
     classes: Array
     source: Array
     recipes: Array
     dropped: Array
+
+
+class _PlantedLabel(NamedTuple):
+    xyxy: Array
+    category: int
+    source: int
+    recipe: str
 
 
 def plant(
@@ -59,83 +115,151 @@ def plant(
     population: Population,
     rng: np.random.Generator,
 ) -> Planted:
-    """Each label undergoes at most one recipe, at that recipe's rate, where the recipe can be followed."""
-    names, chances = [*rates, ""], [*rates.values(), max(1 - sum(rates.values()), 0)]
-    plan: list[str] = rng.choice(names, len(xyxy), p=chances).tolist()
-    rows: list[tuple[Array, int, int, str]] = []
-    partners = _merge_partners(xyxy, classes, plan)
+    """Corrupt the labels of one image, given as boxes (N, 4) and class indices (N,).
+
+    Each label gets at most one recipe, with the probability in `rates`. If that recipe cannot be carried out, such
+    as a merge with no neighbour, the label stays correct.
+    """
+    plan = _draw_recipes(len(xyxy), rates, rng)
+    merge_partners = _choose_merge_partners(xyxy, classes, plan)
+    merged_away = set(merge_partners.values())
+
+    labels = []
     for index, (box, category, recipe) in enumerate(zip(xyxy, classes, plan, strict=True)):
-        if recipe == "drop" or index in partners.values():
+        if recipe == "drop" or index in merged_away:
             continue
-        wrong: tuple[Array, int] | None = None
-        if recipe in ("flip", "lookalike"):
-            likeness = population.lookalikes[category]
-            other = flipped(category, likeness if recipe == "lookalike" else likeness > 0, rng)
-            wrong = None if other is None else (box, other)
+
+        # Either of these becomes None if the recipe cannot be carried out.
+        wrong_box: Array | None = box
+        wrong_category: int | None = category
+        if recipe == "flip":
+            wrong_category = draw_other_class(category, population.lookalikes[category] > 0, rng)
+        elif recipe == "lookalike":
+            wrong_category = draw_other_class(category, population.lookalikes[category], rng)
         elif recipe in ("shift", "side", "resize", "double"):
-            elsewhere = moved(box, recipe, size_wh, rng)
-            wrong = None if elsewhere is None else (elsewhere, category)
+            wrong_box = perturb_box(box, recipe, size_wh, rng)
         elif recipe == "spawn":
-            wrong = _spawned(xyxy, size_wh, population, rng)
-        elif index in partners:
-            wrong = geometry.around(box, xyxy[partners[index]]), category
-        if wrong is None or recipe in ("spawn", "double"):
-            rows.append((box, category, index, ""))
-        if wrong is not None:
-            rows.append((*wrong, index, recipe))
-    boxes, categories, sources, recipes = zip(*rows, strict=True) if rows else ((), (), (), ())
+            wrong_box, wrong_category = _draw_spurious_label(xyxy, size_wh, population, rng)
+        elif index in merge_partners:
+            wrong_box = geometry.around(box, xyxy[merge_partners[index]])
+        else:
+            wrong_box = None
+
+        correct = _PlantedLabel(xyxy=box, category=category, source=index, recipe=_NO_RECIPE)
+        if wrong_box is None or wrong_category is None:
+            labels.append(correct)
+            continue
+        if recipe in ("spawn", "double"):
+            labels.append(correct)
+        labels.append(_PlantedLabel(xyxy=wrong_box, category=wrong_category, source=index, recipe=recipe))
+
     return Planted(
-        np.array(boxes, dtype=np.float64).reshape(-1, 4),
-        np.array(categories, dtype=np.int64),
-        np.array(sources, dtype=np.int64),
-        np.array(recipes, dtype=str),
-        np.flatnonzero([recipe == "drop" for recipe in plan]),
+        xyxy=np.array([label.xyxy for label in labels], dtype=np.float64).reshape(-1, 4),
+        classes=np.array([label.category for label in labels], dtype=np.int64),
+        source=np.array([label.source for label in labels], dtype=np.int64),
+        recipes=np.array([label.recipe for label in labels], dtype=str),
+        dropped=np.flatnonzero([recipe == "drop" for recipe in plan]),
     )
 
 
-def flipped(category: int, likeness: Array, rng: np.random.Generator) -> int | None:
-    """Another class, drawn in proportion to `likeness`."""
-    weights = (np.arange(len(likeness)) != category) * likeness
-    return int(rng.choice(len(likeness), p=weights / weights.sum())) if weights.any() else None
+def _draw_recipes(count: int, rates: Mapping[Recipe, float], rng: np.random.Generator) -> list[str]:
+    no_recipe_rate = max(1 - sum(rates.values()), 0)
+    return rng.choice([*rates, _NO_RECIPE], size=count, p=[*rates.values(), no_recipe_rate]).tolist()
 
 
-def moved(box: Array, recipe: str, size_wh: Size | None, rng: np.random.Generator) -> Array | None:
-    """The first of many tries that overlaps the box as the recipe wants. With `size_wh`, it stays on the image."""
-    outwards, (low, high) = np.array([-1, -1, 1, 1]), MISPLACED_IOU
-    if recipe == "side":
-        growth = np.where(rng.random(_TRIES) < 0.7, rng.uniform(0.4, 1.3, _TRIES), -rng.uniform(0.3, 0.6, _TRIES))
-        moves = np.eye(4)[rng.integers(4, size=_TRIES)] * growth[:, None] * outwards
+def draw_other_class(category: int, class_weights: Array, rng: np.random.Generator) -> int | None:
+    """Draw a class other than `category`, in proportion to `class_weights`, (K,). None if no other has weight."""
+    is_other = np.arange(len(class_weights)) != category
+    weights = np.where(is_other, class_weights, 0)
+    if not weights.any():
+        return None
+    return int(rng.choice(len(weights), p=weights / weights.sum()))
+
+
+def perturb_box(box: Array, recipe: str, size_wh: Size | None, rng: np.random.Generator) -> Array | None:
+    """Move a box, (4,), by the recipe "shift", "side", "resize" or "double". With `size_wh`, it stays in the image.
+
+    Returns None if no candidate has an IoU with the original box that is in the recipe's range.
+    """
+    if recipe == "shift":
+        offsets = _gaussian_offsets(_SHIFT_STD, rng)
+    elif recipe == "side":
+        offsets = _one_side_offsets(rng)
     elif recipe == "resize":
-        moves = (rng.uniform(-0.2, 0.3, (_TRIES, 1)) + rng.normal(0, 0.03, (_TRIES, 4))) * outwards
+        offsets = _resize_offsets(rng)
     else:
-        deviation = 0.15 if recipe == "shift" else rng.uniform(0.02, 0.1)
-        centre, size = rng.normal(0, deviation, (2, _TRIES, 2))
-        moves = np.hstack([centre - size / 2, centre + size / 2])
-        low, high = (low, high) if recipe == "shift" else (0.6, 0.99)
-    tries = box + moves * np.tile(geometry.sizes(box), 2)
+        offsets = _gaussian_offsets(rng.uniform(*_DOUBLE_STD), rng)
+
+    candidates = box + offsets * np.tile(geometry.sizes(box), 2)
     if size_wh:
-        tries = geometry.clip(tries, size_wh)
-    overlap = geometry.paired_iou(tries, box)
-    fitting = tries[(low <= overlap) & (overlap <= high)]
-    return fitting[0] if len(fitting) else None
+        candidates = geometry.clip(candidates, size_wh)
+
+    min_iou, max_iou = _DOUBLE_IOU if recipe == "double" else MISPLACED_IOU
+    ious = geometry.paired_iou(candidates, box)
+    accepted = candidates[(min_iou <= ious) & (ious <= max_iou)]
+    return accepted[0] if len(accepted) else None
 
 
-def _spawned(xyxy: Array, size_wh: Size, population: Population, rng: np.random.Generator) -> tuple[Array, int] | None:
-    """Some label of the dataset, put on this image where it has no object."""
-    drawn = rng.integers(len(population.classes), size=_TRIES)
-    tries = population.shares_xyxy[drawn] * np.tile(size_wh, 2)
-    free = np.flatnonzero(geometry.best_match(geometry.iou(tries, xyxy))[1] < 0.3)
-    return (tries[free[0]], int(population.classes[drawn[free[0]]])) if len(free) else None
+def _gaussian_offsets(std: float, rng: np.random.Generator) -> Array:
+    """Offsets of xyxy, (candidates, 4), that move a box's centre and change its size."""
+    centre_offsets, size_offsets = rng.normal(0, std, size=(2, _CANDIDATES, 2))
+    return np.hstack([centre_offsets - size_offsets / 2, centre_offsets + size_offsets / 2])
 
 
-def _merge_partners(xyxy: Array, classes: Array, plan: list[str]) -> dict[int, int]:
-    """For labels that are to be merged, an untouched neighbour of the same class and a like size."""
-    partners, free = {}, np.array([recipe == "" for recipe in plan])
-    for index in (index for index, recipe in enumerate(plan) if recipe == "merge"):
-        both = geometry.area(geometry.around(xyxy[index], xyxy))
-        own, other = geometry.area(xyxy[index]) / both, geometry.area(xyxy) / both
-        fits = free & (classes == classes[index]) & (np.minimum(own, other) >= 0.2) & (np.maximum(own, other) <= 0.7)
-        if fits.any():
-            partners[index] = int(np.where(fits, own + other, 0).argmax())
-            free[partners[index]] = False
+def _one_side_offsets(rng: np.random.Generator) -> Array:
+    """Offsets of xyxy, (candidates, 4), that move one side of a box."""
+    moves_outwards = rng.random(_CANDIDATES) < _SIDE_OUTWARDS_PROBABILITY
+    outward_distances = rng.uniform(*_SIDE_OUTWARDS, size=_CANDIDATES)
+    inward_distances = rng.uniform(*_SIDE_INWARDS, size=_CANDIDATES)
+    growth = np.where(moves_outwards, outward_distances, -inward_distances)
+    one_hot_sides = np.eye(4)[rng.integers(4, size=_CANDIDATES)]
+    return one_hot_sides * growth[:, None] * _OUTWARDS
+
+
+def _resize_offsets(rng: np.random.Generator) -> Array:
+    """Offsets of xyxy, (candidates, 4), that move all sides of a box out or in by about the same margin."""
+    margins = rng.uniform(*_RESIZE_MARGIN, size=(_CANDIDATES, 1))
+    jitter = rng.normal(0, _RESIZE_STD, size=(_CANDIDATES, 4))
+    return (margins + jitter) * _OUTWARDS
+
+
+def _draw_spurious_label(
+    xyxy: Array, size_wh: Size, population: Population, rng: np.random.Generator
+) -> tuple[Array, int] | tuple[None, None]:
+    """The box and class of a random label of the dataset that lands on no object of this image, if one is found."""
+    rows = rng.integers(len(population.classes), size=_CANDIDATES)
+    candidates = population.shares_xyxy[rows] * np.tile(size_wh, 2)
+    _, best_ious = geometry.best_match(geometry.iou(candidates, xyxy))
+    on_background = np.flatnonzero(best_ious < _MAX_SPAWN_IOU)
+    if len(on_background) == 0:
+        return None, None
+    chosen = on_background[0]
+    return candidates[chosen], int(population.classes[rows[chosen]])
+
+
+def _choose_merge_partners(xyxy: Array, classes: Array, plan: list[str]) -> dict[int, int]:
+    """Map each label that is to be merged to a neighbour of the same class and a similar size, if it has one.
+
+    The neighbour has no recipe of its own, and is used only once.
+    """
+    min_share, max_share = _MERGED_AREA_SHARE
+    is_available = np.array([recipe == _NO_RECIPE for recipe in plan])
+    partners = {}
+    for index, recipe in enumerate(plan):
+        if recipe != "merge":
+            continue
+        merged_areas = geometry.area(geometry.around(xyxy[index], xyxy))
+        label_shares = geometry.area(xyxy[index]) / merged_areas
+        partner_shares = geometry.area(xyxy) / merged_areas
+        is_eligible = (
+            is_available
+            & (classes == classes[index])
+            & (np.minimum(label_shares, partner_shares) >= min_share)
+            & (np.maximum(label_shares, partner_shares) <= max_share)
+        )
+        if is_eligible.any():
+            # Choose the pair that fills its merged box best.
+            partner = int(np.where(is_eligible, label_shares + partner_shares, 0).argmax())
+            partners[index] = partner
+            is_available[partner] = False
     return partners
