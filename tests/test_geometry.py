@@ -3,13 +3,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torchvision import ops
 
 from boxaudit_core import geometry
 from boxaudit_core.noise import recipes
 
-corner, side = st.floats(0, 100), st.floats(1, 60)
+corner = st.floats(0, 100)
+side = st.floats(1, 60)
 boxes = st.lists(st.tuples(corner, corner, side, side).map(geometry.from_xywh), max_size=12).map(geometry.stack)
 
 
@@ -21,7 +22,8 @@ def test_iou_agrees_with_torchvision(a, b):
 @given(st.integers(0, 300), st.integers(0, 99))
 def test_nms_agrees_with_torchvision(count, seed):
     rng = np.random.default_rng(seed)
-    corners, priority = rng.uniform(0, 100, (count, 2)), rng.random(count)
+    corners = rng.uniform(0, 100, (count, 2))
+    priority = rng.random(count)
     xyxy = np.hstack([corners, corners + rng.uniform(10, 60, (count, 2))])
     expected = ops.nms(torch.from_numpy(xyxy), torch.from_numpy(priority), 0.437)
     assert geometry.nms(xyxy, priority, 0.437).tolist() == expected.tolist()
@@ -36,7 +38,7 @@ def test_match_once_gives_a_column_to_its_best_row():
 def test_a_box_follows_its_pixels_through_each_exif_orientation(orientation):
     image = Image.new("L", (60, 40))
     image.paste(255, (5, 10, 25, 18))
-    image.getexif()[0x0112] = orientation
+    image.getexif()[ExifTags.Base.Orientation] = orientation
     assert geometry.oriented((5, 10, 25, 18), (60, 40), orientation) == ImageOps.exif_transpose(image).getbbox()
 
 
@@ -44,7 +46,9 @@ def test_a_box_follows_its_pixels_through_each_exif_orientation(orientation):
 def test_each_recipe_plants_what_it_says(xyxy, recipe, seed):
     rng = np.random.default_rng(seed)
     classes = rng.integers(2, size=len(xyxy))
-    population = recipes.Population(np.array([[0.8, 0.8, 0.9, 0.9]]), np.array([1]), np.ones((3, 3)))
+    population = recipes.Population(
+        shares_xyxy=np.array([[0.8, 0.8, 0.9, 0.9]]), classes=np.array([1]), lookalikes=np.ones((3, 3))
+    )
     planted = recipes.plant(xyxy, classes, (200, 200), {recipe: 0.5}, population, rng)
     wrong = planted.recipes != ""
     overlap = geometry.paired_iou(planted.xyxy, xyxy[planted.source])

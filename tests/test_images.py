@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from boxaudit_core import images
 from boxaudit_core.errors import ImageError
@@ -40,9 +40,10 @@ def test_transparent_pixels_are_white():
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_header_and_pixels_agree_on_exif_rotation(format):
     exif = Image.Exif()
-    exif[0x0112] = 6
+    exif[ExifTags.Base.Orientation] = 6  # shown turned a quarter clockwise
     data = encoded(Image.fromarray(GREY).convert("RGB"), format, exif=exif)
-    header, decoded = images.read_header(data), images.decode(data)
+    header = images.read_header(data)
+    decoded = images.decode(data)
     assert (header.stored_wh, header.size_wh, decoded.size) == ((64, 32), (32, 64), (32, 64))
     assert decoded.getpixel((16, 1))[0] < 30 and decoded.getpixel((16, 62))[0] > 225
 

@@ -2,7 +2,7 @@
 
 
 class BoxauditError(Exception):
-    """Something the user can put right."""
+    """The base of all of boxaudit's errors: a problem that the user can fix."""
 
 
 class DatasetError(BoxauditError):
@@ -18,7 +18,11 @@ class ModelError(BoxauditError):
 
 
 class ServiceError(BoxauditError):
-    """A service cannot be started or reached, or has refused a request."""
+    """A service cannot be started or reached, or has refused a request.
+
+    Attributes:
+        status: The HTTP status of the refusal, or None if there is none.
+    """
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -26,4 +30,4 @@ class ServiceError(BoxauditError):
 
 
 class ModelChanged(ServiceError):
-    """A service was given another model while it was being asked about a dataset."""
+    """The service's model was replaced in the middle of an audit."""

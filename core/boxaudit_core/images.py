@@ -1,4 +1,4 @@
-"""Decoding: any ordinary image file to upright 8-bit RGB, as a person sees it."""
+"""Decodes any ordinary image file to upright 8-bit RGB, as an image viewer shows it."""
 
 import io
 from collections.abc import Iterator
@@ -12,23 +12,30 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from boxaudit_core.errors import ImageError
 from boxaudit_core.geometry import Size
 
-MAX_PIXELS, MAX_SIDE = 80_000_000, 100_000
+MAX_PIXELS = 80_000_000
+MAX_SIDE = 100_000
 SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
-# Named, because some of Pillow's other decoders start outside programs.
+# Only these are allowed, because some of Pillow's other decoders run external programs.
 _DECODERS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+# The EXIF orientation of an image that is stored upright. Those from 2 to 8 are flips and rotations.
+_UPRIGHT = 1
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """An image's size as it is stored, and its EXIF orientation."""
+
     stored_wh: Size
     orientation: int
 
     @property
     def size_wh(self) -> Size:
+        """The size of the upright image."""
         w, h = self.stored_wh
-        return (h, w) if self.orientation >= 5 else (w, h)
+        is_transposed = self.orientation >= 5
+        return (h, w) if is_transposed else (w, h)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -39,28 +46,41 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_header(source: Path | bytes) -> Header:
-    with _opened(source) as image:
-        # The base method: for a PNG, Pillow's own would decode every pixel to look for a late chunk.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-        header = Header(image.size, orientation if orientation in range(1, 9) else 1)
-        # Pillow reports the size of a TIFF already turned.
-        return Header(header.size_wh, header.orientation) if image.format == "TIFF" else header
+    """Read the size and orientation without decoding the pixels."""
+    with _open_image(source) as image:
+        header = Header(stored_wh=image.size, orientation=_exif_orientation(image))
+        if image.format == "TIFF":
+            # Pillow gives the upright size of a TIFF, so swap the sides back.
+            return Header(stored_wh=header.size_wh, orientation=header.orientation)
+        return header
 
 
 def decode(source: Path | bytes, at_least: int | None = None) -> Image.Image:
-    """The pixels. With `at_least`, a JPEG may come out smaller, but not below that on either side."""
-    with _opened(source) as image:
+    """Decode to upright RGB.
+
+    With `at_least`, a JPEG may be decoded at a reduced size, which is faster, but with no side below that many pixels.
+    """
+    with _open_image(source) as image:
         if at_least:
             image.draft("RGB", (at_least, at_least))
-        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in range(2, 9)
+        orientation = _exif_orientation(image)
         image.load()
-        return _rgb(ImageOps.exif_transpose(image) if turned else image)
+        upright = image if orientation == _UPRIGHT else ImageOps.exif_transpose(image)
+        return _to_rgb(upright)
+
+
+def _exif_orientation(image: Image.Image) -> int:
+    # Call the base class's method: that of a PNG would decode every pixel to look for EXIF data after them.
+    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, _UPRIGHT)
+    return orientation if orientation in range(1, 9) else _UPRIGHT
 
 
 @contextmanager
-def _opened(source: Path | bytes) -> Iterator[Image.Image]:
+def _open_image(source: Path | bytes) -> Iterator[Image.Image]:
+    """Open an image. Pillow's errors become ImageError, also those raised inside the `with` block."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, "r", _DECODERS) as image:
+        with Image.open(file, formats=_DECODERS) as image:
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise Image.DecompressionBombError
             yield image
@@ -73,13 +93,23 @@ def _opened(source: Path | bytes) -> Iterator[Image.Image]:
         raise ImageError(f"The image cannot be decoded: {error}.") from error
 
 
-def _rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        # Cameras put 10 or 12 bits in a 16-bit file, so white is the top of the bits in use.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0).clip(0)
-        top = float(values.max())
-        white = 1 if image.mode == "F" and top <= 1 else max(2 ** int(top).bit_length() - 1, 255)
-        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        image = _to_8_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Rescale a greyscale image of floats, or of 16 or 32-bit integers, to 0-255."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0).clip(0)
+    brightest = float(values.max())
+    if image.mode == "F" and brightest <= 1:
+        white_level = 1
+    else:
+        # Cameras put 10 or 12 bits in a 16-bit file, so white is the highest value of the bits in use.
+        bits_in_use = max(int(brightest).bit_length(), 8)
+        white_level = 2**bits_in_use - 1
+    return Image.fromarray((values * (255 / white_level)).round().astype(np.uint8))

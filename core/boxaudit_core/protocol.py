@@ -2,6 +2,7 @@
 
 import base64
 import json
+from itertools import islice
 from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, pre_load, validate
@@ -16,10 +17,11 @@ from boxaudit_core.records.schemas import BoxField, IdField, RecordSchema, Thres
 MAX_LABELS = 10_000
 MAX_BATCH = 64
 MAX_BODY_BYTES = 128 * 2**20
-# A small value takes many times its bytes once it is parsed, so the limit on bytes is not enough.
-MAX_JSON_DEPTH, MAX_JSON_VALUES = 32, 8_000_000
+# A short JSON value takes many times its length in memory once parsed, so a limit on bytes is not enough.
+MAX_JSON_VALUES = 8_000_000
+MAX_JSON_DEPTH = 32
 MAX_ERRORS_SHOWN = 20
-_TITLES = {
+_STATUS_TITLES = {
     400: "Bad Request",
     401: "Unauthorized",
     403: "Forbidden",
@@ -34,7 +36,7 @@ _TITLES = {
 
 
 class ImageField(fields.Field[bytes]):
-    """Base64 in JSON; bytes as they are from a multipart upload."""
+    """An image file: base64 or a data URL in JSON, or raw bytes from a multipart upload."""
 
     def _serialize(self, value: bytes | None, *_: Any, **__: Any) -> str | None:
         return None if value is None else base64.b64encode(value).decode()
@@ -50,6 +52,8 @@ class ImageField(fields.Field[bytes]):
 
 
 class MaskField(fields.Field[str | None]):
+    """A COCO segmentation: polygons or RLE in a request, and JSON text in a `Label`."""
+
     def _serialize(self, value: str | None, *_: Any, **__: Any) -> Any:
         return value and json.loads(value)
 
@@ -79,7 +83,9 @@ class QuerySchema(RecordSchema):
 
     @pre_load
     def refuse_too_many(self, data: Any, **_: Any) -> Any:
-        if isinstance(data, dict) and isinstance(labels := data.get("annotations"), list) and len(labels) > MAX_LABELS:
+        """Count the labels before any time is spent on validating them."""
+        labels = data.get("annotations") if isinstance(data, dict) else None
+        if isinstance(labels, list) and len(labels) > MAX_LABELS:
             raise ValidationError(f"At most {MAX_LABELS} for one image, got {len(labels)}.", "annotations")
         return data
 
@@ -95,44 +101,62 @@ class ProblemSchema(Schema):
 
 
 class BatchSchema(Schema):
-    """Items are validated one by one, so that a bad one fails alone."""
+    """A batch of queries. The caller validates each item separately, so that a bad one does not fail the others."""
 
     items = fields.List(fields.Raw(allow_none=True), required=True, validate=validate.Length(1, MAX_BATCH))
 
 
 def problem(status: int, detail: str) -> dict[str, Any]:
-    return {"type": "about:blank", "title": _TITLES.get(status, "Error"), "status": status, "detail": detail}
+    """Build an RFC 9457 problem document."""
+    return {"type": "about:blank", "title": _STATUS_TITLES.get(status, "Error"), "status": status, "detail": detail}
 
 
 def problem_with_fields(error: ValidationError | ImageError) -> dict[str, Any]:
-    errors = {"image": str(error)} if isinstance(error, ImageError) else field_errors(error)
-    errors = dict(list(errors.items())[:MAX_ERRORS_SHOWN])
+    """Build a 422 problem document that names the bad fields of a request."""
+    all_errors = {"image": str(error)} if isinstance(error, ImageError) else field_errors(error)
+    errors = dict(islice(all_errors.items(), MAX_ERRORS_SHOWN))
     detail = " ".join(f"{field}: {message}" for field, message in errors.items())
     return {**problem(422, detail), "errors": errors}
 
 
 def parse_json(text: str | bytes, field: str) -> Any:
-    too_deep = ValidationError(f"Nested more than {MAX_JSON_DEPTH} deep.", field)
+    """Parse untrusted JSON. Raise a ValidationError about `field` if it is invalid, too large or too deep."""
     data = text.encode(errors="replace") if isinstance(text, str) else text
-    if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+    # Every value inside a list or an object follows one of these characters, so this bounds them without parsing.
+    max_values = data.count(b",") + data.count(b"[") + data.count(b"{")
+    if max_values > MAX_JSON_VALUES:
         raise ValidationError(f"More than {MAX_JSON_VALUES:,} values.", field)
+
+    too_deep = ValidationError(f"Nested more than {MAX_JSON_DEPTH} deep.", field)
     try:
-        level = [document := json.loads(text)]
+        document = json.loads(text)
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
         raise ValidationError(f"Not valid JSON: {error}.", field) from error
+    if _is_too_deep(document):
+        raise too_deep
+    return document
+
+
+def _is_too_deep(document: Any) -> bool:
+    """Whether lists and objects are nested more than MAX_JSON_DEPTH deep. The search is breadth first."""
+    level = [document]
     for _ in range(MAX_JSON_DEPTH + 1):
-        if not (nested := [one.values() if type(one) is dict else one for one in level if type(one) in (dict, list)]):
-            return document
-        level = [value for values in nested for value in values]
-    raise too_deep
+        containers = [value for value in level if type(value) in (dict, list)]
+        if not containers:
+            return False
+        level = []
+        for container in containers:
+            level.extend(container.values() if type(container) is dict else container)
+    return True
 
 
 def inspection_or_error(reply: Any) -> Inspection | ImageError | ServiceError:
-    """What a reply to one query stands for: a problem document is an error."""
+    """Decode the reply to one query. A problem document is returned as an exception, not raised."""
     if "proposals" in reply:
         return read_inspection(reply)
-    if list(reply.get("errors", {})) == ["image"]:
+    bad_fields = list(reply.get("errors", {}))
+    if bad_fields == ["image"]:
         return ImageError(reply["errors"]["image"])
     return ServiceError(str(reply.get("detail", reply)), reply.get("status"))

@@ -1,4 +1,8 @@
-"""What the parts pass to each other. Boxes are float pixels, xyxy, in the EXIF-oriented image."""
+"""A query about one image's labels, its answer, and the backend that gives it.
+
+Boxes are float pixels, xyxy, in the upright image (after its EXIF orientation is applied).
+"The paper" is Schubert et al., "Identifying Label Errors in Object Detection Datasets by Loss Inspection".
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +23,15 @@ DEFAULT_METHOD: Method = "calibrated"
 
 @dataclass(frozen=True, slots=True)
 class Loss:
-    """The paper's four terms and their sum. A term that a detector lacks is None, and all are with no detector."""
+    """The detector's loss on one box. A term that the detector lacks is None. With no detector, all are None.
+
+    Attributes:
+        total: The sum of the four terms.
+        rpn_cls: The objectness loss of the region proposal network (the first stage).
+        rpn_reg: The box regression loss of the region proposal network.
+        roi_cls: The classification loss of the RoI head (the second stage).
+        roi_reg: The box regression loss of the RoI head.
+    """
 
     total: float | None
     rpn_cls: float | None
@@ -30,9 +42,12 @@ class Loss:
 
 @dataclass(frozen=True, slots=True)
 class Suggestion:
-    """What the label should be: None and None where it should go.
+    """What a label should become.
 
-    A box drawn around several objects has theirs in `parts`, and the first of them in `xyxy`.
+    Attributes:
+        category: The right class, or None if the label should be removed.
+        xyxy: The right box, or None if the label should be removed.
+        parts: If the label covers several objects, the box of each. `xyxy` is then the first of them.
     """
 
     category: str | None
@@ -42,7 +57,21 @@ class Suggestion:
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    """One suspected error. `position` is the label's index among its image's labels."""
+    """One suspected label error.
+
+    Attributes:
+        image: The name of the image.
+        annotation_id: The dataset's id of the suspect label, or its position if the format has no ids.
+            None for a missing label.
+        position: The label's index among its image's labels, since ids can repeat. None for a missing label.
+        type: "missing", "wrong_class", "misplaced" or "spurious".
+        score: Higher is more suspect. With the calibrated method, it is the probability that this is an error.
+        xyxy: The label's box. For a missing label, the box of the detected object.
+        category: The label's class. For a missing label, the class of the detected object.
+        suggestion: The fix.
+        loss: The detector's loss on this box.
+        reason: An explanation for a reviewer, in English.
+    """
 
     image: str
     annotation_id: LabelId | None
@@ -58,7 +87,15 @@ class Proposal:
 
 @dataclass(frozen=True, slots=True)
 class Thresholds:
-    """For the paper's methods, at the paper's values. In its terms: s_epsilon, tau and alpha, then the suppression."""
+    """Settings of the paper's methods. The defaults are the paper's values.
+
+    Attributes:
+        min_objectness: First-stage boxes with a lower objectness are dropped (the paper's s_epsilon).
+        min_score: Second-stage boxes with a lower score are dropped (the paper's tau).
+        match_iou: The IoU from which a detection matches a label (the paper's alpha).
+        nms_iou: The IoU threshold of non-maximum suppression.
+        max_proposals: The most first-stage boxes of one image that go on to the second stage.
+    """
 
     min_objectness: float = 0.25
     min_score: float = 0.0
@@ -72,7 +109,15 @@ PAPER_THRESHOLDS = Thresholds()
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """One encoded image and the labels to check on it."""
+    """One image and the labels to check on it.
+
+    Attributes:
+        image: The bytes of the image file.
+        labels: All labels of the image.
+        name: The name of the image. It helps to recognise near-duplicates of the training images.
+        method: How to score the labels.
+        thresholds: Settings of the paper's methods.
+    """
 
     image: bytes
     labels: tuple[Label, ...]
@@ -83,7 +128,19 @@ class Query:
 
 @dataclass(frozen=True, slots=True)
 class Inspection:
-    """The answer to a query. `fold` names the head that judged it."""
+    """The answer to a query.
+
+    Attributes:
+        image: The name of the image.
+        width: The width of the upright image, in pixels.
+        height: The height of the upright image, in pixels.
+        method: The method that was used. See `ModelInfo.method_for`.
+        fold: The cross-validation fold whose head judged the image.
+        proposals: The suspected errors, highest score first.
+        findings: Faults in the labels that rules found, with no model.
+        unchecked_classes: Classes among the labels that the model cannot check.
+        seconds: The time that each stage took, for metrics. It lacks "features" if those were cached.
+    """
 
     image: str
     width: int
@@ -93,7 +150,6 @@ class Inspection:
     proposals: tuple[Proposal, ...]
     findings: tuple[Finding, ...]
     unchecked_classes: tuple[str, ...]
-    # What each stage took, for metrics. It has no "features" if the image was remembered.
     seconds: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -105,12 +161,22 @@ class Inspection:
     def score(self) -> float:
         """The probability that the image has an error; for other methods, its highest score."""
         scores = [proposal.score for proposal in self.proposals]
-        return round(1 - math.prod(1 - s for s in scores), 6) if self.calibrated else max(scores, default=0)
+        if not self.calibrated:
+            return max(scores, default=0)
+        probability_of_no_error = math.prod(1 - score for score in scores)
+        return round(1 - probability_of_no_error, 6)
 
 
 @dataclass(frozen=True, slots=True)
 class ClassQuality:
-    """How well a class is detected on images that the head did not train on. None if it was never measured."""
+    """How well a model detects one class.
+
+    Attributes:
+        name: The name of the class.
+        labels: How many labels of this class the model was fitted on.
+        ap50: The out-of-fold average precision at an IoU of 0.5, or None if it was never measured.
+        checked: Whether the model checks labels of this class.
+    """
 
     name: str
     labels: int
@@ -120,6 +186,21 @@ class ClassQuality:
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """A description of a model.
+
+    Attributes:
+        detector: The kind of detector, such as "fitted" or "predictions". It is "none" if no model was used.
+        classes: The classes that the model knows, and how well it detects each.
+        folds: The number of cross-validation folds.
+        images: How many images it was fitted on.
+        seed: The random seed of the fit.
+        warnings: Reasons to trust its results less, in English.
+        calibrated: Whether it can give probabilities.
+        error_rate: The estimated share of errors in the labels that it was fitted on. Its probabilities assume
+            this rate. None if it is unknown.
+        identity: A hash that changes whenever an answer could change. It is empty until the model is loaded.
+    """
+
     detector: str
     classes: tuple[ClassQuality, ...]
     folds: int
@@ -127,28 +208,30 @@ class ModelInfo:
     seed: int
     warnings: tuple[str, ...]
     calibrated: bool = True
-    # The share of errors in the labels that it was fitted on, which its probabilities assume.
     error_rate: float | None = None
-    # Changes whenever an answer could. A model has one once it is loaded.
     identity: str = field(default="", compare=False)
 
     @property
     def needs_images(self) -> bool:
+        """Whether the model reads pixels. One that replays recorded predictions does not."""
         return self.detector not in ("predictions", "none")
 
     def method_for(self, asked: Method) -> Method:
-        return "uncalibrated" if asked == "calibrated" and not self.calibrated else asked
+        """The method that will be used when that one is requested."""
+        if asked == "calibrated" and not self.calibrated:
+            return "uncalibrated"
+        return asked
 
 
-NO_MODEL = ModelInfo("none", (), 0, 0, 0, (), calibrated=False)
+NO_MODEL = ModelInfo(detector="none", classes=(), folds=0, images=0, seed=0, warnings=(), calibrated=False)
 
 
 class Backend(Protocol):
-    """Whatever answers queries: the engine in process, TorchServe, or a service."""
+    """Anything that answers queries: the engine in this process, TorchServe, or a remote service."""
 
     def model(self) -> ModelInfo: ...
 
     def ready(self) -> bool: ...
 
     def inspect_batch(self, queries: Sequence[Query]) -> Sequence[Inspection | BoxauditError]:
-        """One result for each query, in order. A query that fails leaves the others alone."""
+        """Return one result for each query, in order. A failed query gives its error, and the others still run."""

@@ -18,12 +18,30 @@ from boxaudit_core.records.inspection import (
 
 @dataclass(frozen=True, slots=True)
 class ImageScore:
+    """How suspect one image is.
+
+    Attributes:
+        image: The name of the image.
+        score: With the calibrated method, the probability that the image has an error. Otherwise the highest
+            score of its proposals.
+    """
+
     image: str
     score: float
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """What an audit covered.
+
+    Attributes:
+        format: The format of the label files, such as "coco".
+        images: The number of images, checked or not.
+        images_not_checked: How many of them could not be checked.
+        annotations: The number of labels.
+        unchecked_classes: Classes among the labels that the model cannot check.
+    """
+
     format: str
     images: int
     images_not_checked: int
@@ -33,6 +51,22 @@ class Summary:
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """The result of an audit, as stored in report.json.
+
+    Attributes:
+        dataset: The name of the dataset.
+        method: How the labels were scored. It is "agreement" for a comparison of two labellings, and "rules" for
+            a check with no model.
+        summary: What the audit covered.
+        model: The model that judged the labels.
+        proposals: The suspected errors, highest score first.
+        findings: Faults in files, images and labels that rules found, with no model.
+        images: Every checked image, most suspect first.
+        thresholds: The settings of the paper's methods.
+        shard: If the report covers one shard only: its index, from 0, and the number of shards.
+        batch: If the report covers only the batch of a `check`: the verdict, in English.
+    """
+
     dataset: str
     method: Method | Literal["agreement", "rules"]
     summary: Summary
@@ -41,17 +75,19 @@ class Report:
     findings: tuple[Finding, ...]
     images: tuple[ImageScore, ...]
     thresholds: Thresholds = PAPER_THRESHOLDS
-    # Which part of the dataset it covers, from 0, and of how many.
     shard: tuple[int, int] | None = None
-    # If it covers only the batch of a check: the verdict, in words.
     batch: str | None = None
 
     def queue(self, type: ErrorType) -> tuple[Proposal, ...]:
+        """The proposals of one error type, highest score first."""
         return tuple(proposal for proposal in self.proposals if proposal.type == type)
 
     @property
     def estimated_errors(self) -> dict[ErrorType, float] | None:
-        """The model's estimate of the errors that it can see: for each type, the sum of the probabilities."""
+        """The expected number of errors of each type: the sum of the proposals' probabilities.
+
+        It counts only errors that the model can see. None unless the method is "calibrated".
+        """
         if self.method != "calibrated":
             return None
         return {type: round(sum(proposal.score for proposal in self.queue(type)), 1) for type in ERROR_TYPES}
@@ -59,7 +95,16 @@ class Report:
 
 @dataclass(frozen=True, slots=True)
 class KnownError:
-    """`xyxy` is the wrong label's box, or the object's where its label is missing."""
+    """A label error that is known for certain, for example because it was planted.
+
+    Attributes:
+        type: The kind of error.
+        image: The name of the image.
+        xyxy: The wrong label's box. For a missing label, the object's box.
+        annotation_id: The wrong label's id. None for a missing label.
+        true_xyxy: The right box, if there is one and it is known.
+        true_category: The right class, if there is one and it is known.
+    """
 
     type: ErrorType
     image: str
@@ -71,7 +116,13 @@ class KnownError:
 
 @dataclass(frozen=True, slots=True)
 class Truth:
-    """Every error in a dataset of that many `labels`. With `images`: the missing labels of those images."""
+    """The ground truth that a report is evaluated against.
+
+    Attributes:
+        errors: Every error in the dataset, unless `images` is given.
+        labels: The number of labels in the dataset, if it is known.
+        images: If given, `errors` lists only the missing labels, and only those of these images.
+    """
 
     errors: tuple[KnownError, ...]
     labels: int | None = None

@@ -12,23 +12,26 @@ REPORT_VERSION = 1
 
 
 class BoxField(fields.Field[Box]):
-    """[x, y, w, h] outside, xyxy inside. A null is a value that is not finite, as JavaScript writes it."""
+    """A box: [x, y, w, h] in JSON, and xyxy in a record.
+
+    A value that is not finite is null in JSON, as JavaScript writes it.
+    """
 
     def __init__(self, data_key: str = "bbox", **options: Any) -> None:
-        shape = {"type": "array", "items": {"type": ["number", "null"]}, "minItems": 4, "maxItems": 4}
-        super().__init__(data_key=data_key, metadata={"description": "[x, y, w, h] in pixels", **shape}, **options)
+        openapi = {"type": "array", "items": {"type": ["number", "null"]}, "minItems": 4, "maxItems": 4}
+        super().__init__(data_key=data_key, metadata={"description": "[x, y, w, h] in pixels", **openapi}, **options)
 
     def _serialize(self, value: Box | None, *_: Any, **__: Any) -> Any:
         if value is None:
             return None
         xywh = geometry.to_xywh(geometry.rounded(value))
-        return [round(v, 2) if math.isfinite(v) else None for v in xywh]
+        return [round(number, 2) if math.isfinite(number) else None for number in xywh]
 
     def _deserialize(self, value: Any, *_: Any, **__: Any) -> Box:
         if not isinstance(value, list | tuple) or len(value) != 4:
             raise ValidationError("Must be four numbers: [x, y, w, h].")
-        number = fields.Float(allow_nan=True)
-        xywh: list[Any] = [math.nan if v is None else number.deserialize(v) for v in value]
+        float_field = fields.Float(allow_nan=True)
+        xywh: list[Any] = [math.nan if number is None else float_field.deserialize(number) for number in value]
         return geometry.rounded(geometry.from_xywh(xywh))
 
 
@@ -43,7 +46,7 @@ class IdField(fields.Field[records.LabelId]):
 
 
 class RecordSchema(Schema):
-    """Loads to the frozen dataclass named in `record`. Fields that it does not know are passed over."""
+    """A schema that loads to the dataclass in `record`, with tuples for lists. Unknown fields are ignored."""
 
     record: ClassVar[type]
 
@@ -52,26 +55,27 @@ class RecordSchema(Schema):
 
     @post_load
     def build(self, data: dict[str, Any], **_: Any) -> Any:
-        return self.record(**{key: tuple(v) if isinstance(v, list) else v for key, v in data.items()})
+        attributes = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+        return self.record(**attributes)
 
 
-def _text(**options: Any) -> fields.String:
+def _required_string(**options: Any) -> fields.String:
     return fields.String(required=True, **options)
 
 
-def _count(**options: Any) -> fields.Integer:
+def _required_integer(**options: Any) -> fields.Integer:
     return fields.Integer(required=True, **options)
 
 
-def _number(**options: Any) -> fields.Float:
+def _required_float(**options: Any) -> fields.Float:
     return fields.Float(required=True, **options)
 
 
-def _many(schema: type[Schema], **options: Any) -> fields.List[Any]:
+def _required_records(schema: type[Schema], **options: Any) -> fields.List[Any]:
     return fields.List(fields.Nested(schema), required=True, **options)
 
 
-def _names() -> fields.List[str]:
+def _required_strings() -> fields.List[str]:
     return fields.List(fields.String(), required=True)
 
 
@@ -89,81 +93,81 @@ class ThresholdsSchema(RecordSchema):
 
 class FindingSchema(RecordSchema):
     record = records.Finding
-    code = _text()
-    severity = _text(validate=validate.OneOf(["error", "warning", "info"]))
-    message = _text()
-    image = _text(allow_none=True)
+    code = _required_string()
+    severity = _required_string(validate=validate.OneOf(["error", "warning", "info"]))
+    message = _required_string()
+    image = _required_string(allow_none=True)
     annotation_id = IdField(required=True, allow_none=True)
-    file = _text(allow_none=True)
-    place = _text(allow_none=True)
+    file = _required_string(allow_none=True)
+    place = _required_string(allow_none=True)
 
 
 class LossSchema(RecordSchema):
     record = records.Loss
-    total = _number(allow_none=True)
-    rpn_cls = _number(allow_none=True)
-    rpn_reg = _number(allow_none=True)
-    roi_cls = _number(allow_none=True)
-    roi_reg = _number(allow_none=True)
+    total = _required_float(allow_none=True)
+    rpn_cls = _required_float(allow_none=True)
+    rpn_reg = _required_float(allow_none=True)
+    roi_cls = _required_float(allow_none=True)
+    roi_reg = _required_float(allow_none=True)
 
 
 class SuggestionSchema(RecordSchema):
     record = records.Suggestion
-    category = _text(allow_none=True)
+    category = _required_string(allow_none=True)
     xyxy = BoxField(required=True, allow_none=True)
     parts = fields.List(BoxField(), required=True)
 
 
 class ProposalSchema(RecordSchema):
     record = records.Proposal
-    image = _text()
+    image = _required_string()
     annotation_id = IdField(required=True, allow_none=True)
-    position = _count(allow_none=True)
-    type = _text(validate=validate.OneOf(records.ERROR_TYPES))
-    score = _number()
+    position = _required_integer(allow_none=True)
+    type = _required_string(validate=validate.OneOf(records.ERROR_TYPES))
+    score = _required_float()
     xyxy = BoxField(required=True)
-    category = _text()
+    category = _required_string()
     suggestion = fields.Nested(SuggestionSchema, required=True)
     loss = fields.Nested(LossSchema, required=True)
-    reason = _text()
+    reason = _required_string()
 
 
 class InspectionSchema(RecordSchema):
     record = records.Inspection
-    image = _text()
-    width = _count()
-    height = _count()
-    method = _text()
+    image = _required_string()
+    width = _required_integer()
+    height = _required_integer()
+    method = _required_string()
     calibrated = fields.Boolean(dump_only=True)
-    fold = _count()
+    fold = _required_integer()
     score = fields.Float(dump_only=True)
-    proposals = _many(ProposalSchema)
-    findings = _many(FindingSchema)
-    unchecked_classes = _names()
+    proposals = _required_records(ProposalSchema)
+    findings = _required_records(FindingSchema)
+    unchecked_classes = _required_strings()
 
 
 class ImageScoreSchema(RecordSchema):
     record = records.ImageScore
-    image = _text()
-    score = _number()
+    image = _required_string()
+    score = _required_float()
 
 
 class ClassQualitySchema(RecordSchema):
     record = records.ClassQuality
-    name = _text()
-    labels = _count()
-    ap50 = _number(allow_none=True)
+    name = _required_string()
+    labels = _required_integer()
+    ap50 = _required_float(allow_none=True)
     checked = fields.Boolean(required=True)
 
 
 class ModelInfoSchema(RecordSchema):
     record = records.ModelInfo
-    detector = _text()
-    classes = _many(ClassQualitySchema)
-    folds = _count()
-    images = _count()
-    seed = _count()
-    warnings = _names()
+    detector = _required_string()
+    classes = _required_records(ClassQualitySchema)
+    folds = _required_integer()
+    images = _required_integer()
+    seed = _required_integer()
+    warnings = _required_strings()
     calibrated = fields.Boolean()
     error_rate = fields.Float(allow_none=True)
     identity = fields.String()
@@ -171,32 +175,32 @@ class ModelInfoSchema(RecordSchema):
 
 class SummarySchema(RecordSchema):
     record = records.Summary
-    format = _text()
-    images = _count()
-    images_not_checked = _count()
-    annotations = _count()
-    unchecked_classes = _names()
+    format = _required_string()
+    images = _required_integer()
+    images_not_checked = _required_integer()
+    annotations = _required_integer()
+    unchecked_classes = _required_strings()
 
 
 class ReportSchema(RecordSchema):
     record = records.Report
-    dataset = _text()
-    method = _text()
+    dataset = _required_string()
+    method = _required_string()
     thresholds = fields.Nested(ThresholdsSchema)
     shard = fields.List(fields.Integer(), allow_none=True)
     batch = fields.String(allow_none=True)
     summary = fields.Nested(SummarySchema, required=True)
     estimated_errors = fields.Dict(fields.String(), fields.Float(), dump_only=True, allow_none=True)
     model = fields.Nested(ModelInfoSchema, required=True)
-    images = _many(ImageScoreSchema)
-    proposals = _many(ProposalSchema)
-    findings = _many(FindingSchema)
+    images = _required_records(ImageScoreSchema)
+    proposals = _required_records(ProposalSchema)
+    findings = _required_records(FindingSchema)
 
 
 class KnownErrorSchema(RecordSchema):
     record = records.KnownError
-    type = _text(validate=validate.OneOf(records.ERROR_TYPES))
-    image = _text()
+    type = _required_string(validate=validate.OneOf(records.ERROR_TYPES))
+    image = _required_string()
     annotation_id = IdField(allow_none=True)
     xyxy = BoxField(required=True)
     true_xyxy = BoxField("true_bbox", allow_none=True)
@@ -205,7 +209,7 @@ class KnownErrorSchema(RecordSchema):
 
 class TruthSchema(RecordSchema):
     record = records.Truth
-    errors = _many(KnownErrorSchema)
+    errors = _required_records(KnownErrorSchema)
     labels = fields.Integer(allow_none=True)
     images = fields.List(fields.String(), allow_none=True)
 
@@ -215,12 +219,20 @@ class TruthSchema(RecordSchema):
 
 
 def field_errors(error: ValidationError) -> dict[str, str]:
-    """Marshmallow's nested messages by path, such as annotations[2].bbox."""
+    """Flatten marshmallow's nested messages to one message for each path, such as annotations[2].bbox."""
+    return _flatten_messages(error.normalized_messages(), path="")
 
-    def flat(messages: Any, path: str) -> dict[str, str]:
-        if not isinstance(messages, dict):
-            return {path.lstrip(".") or "body": " ".join(messages)}
-        steps = {key: f"[{key}]" if isinstance(key, int) else "" if key == "_schema" else f".{key}" for key in messages}
-        return {at: text for key, step in steps.items() for at, text in flat(messages[key], path + step).items()}
 
-    return flat(error.normalized_messages(), "")
+def _flatten_messages(messages: Any, path: str) -> dict[str, str]:
+    if not isinstance(messages, dict):
+        return {path.lstrip(".") or "body": " ".join(messages)}
+    by_path: dict[str, str] = {}
+    for key, nested in messages.items():
+        if isinstance(key, int):
+            nested_path = f"{path}[{key}]"
+        elif key == "_schema":  # marshmallow's key for errors about the object as a whole
+            nested_path = path
+        else:
+            nested_path = f"{path}.{key}"
+        by_path.update(_flatten_messages(nested, nested_path))
+    return by_path

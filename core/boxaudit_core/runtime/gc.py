@@ -1,4 +1,4 @@
-"""For making millions of small objects that hold no cycles."""
+"""Pauses Python's cyclic garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,11 +7,14 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
-    """The collector would walk them all again and again, which doubles the time."""
-    enabled = gc.isenabled()
+    """Use this while making millions of small objects that have no reference cycles.
+
+    The collector would scan them all again and again, which doubles the time.
+    """
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
+        if was_enabled:
             gc.enable()

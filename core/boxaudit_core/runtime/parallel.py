@@ -1,4 +1,4 @@
-"""Works on a few items at once, so that reading and decoding one overlaps with computing on another."""
+"""A threaded map, so that reading and decoding one item overlaps with computing on another."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +10,15 @@ R = TypeVar("R")
 
 
 def parallel_map(work: Callable[[T], R], items: Iterable[T], at_once: int) -> Iterator[R]:
-    """Results come in order, and few are held. `Executor.map` would run ahead without bound."""
+    """Yield `work(item)` for each item, in order, using `at_once` threads.
+
+    It runs only a few items ahead of the consumer. `Executor.map` would submit them all, and hold every result.
+    """
     if at_once == 1:
         yield from map(work, items)
         return
-    pool, pending = ThreadPoolExecutor(at_once), deque[Future[R]]()
+    pool = ThreadPoolExecutor(at_once)
+    pending: deque[Future[R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(work, item))

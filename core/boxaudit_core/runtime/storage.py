@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and reading the JSON files that boxaudit wrote."""
+"""Atomic writes of files and folders, and reading of the versioned JSON files that boxaudit wrote."""
 
 import json
 import shutil
@@ -27,7 +27,7 @@ def require_empty(folder: Path) -> None:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield a draft to fill. It becomes `folder`, which must be absent or empty, whole or not at all."""
+    """Yield a temporary folder to fill, and on success rename it to `folder`, which must be absent or empty."""
     require_empty(folder)
     with _draft_beside(folder) as draft:
         yield draft
@@ -63,6 +63,7 @@ def _hidden_sibling(path: Path) -> Path:
 
 
 def read_versioned(file: Path, newest: int, error: type[BoxauditError]) -> dict[str, Any]:
+    """Read a JSON object. Raise `error` if that fails, or if its format_version is absent or above `newest`."""
     try:
         document = json.loads(file.read_bytes())
     except (OSError, ValueError) as cause:
