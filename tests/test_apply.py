@@ -69,7 +69,7 @@ def datasets():
     listed = coco(images=[{"file_name": "a.png"}, {"id": 8, "file_name": "b.png"}]) | {"annotations": ["HERE"]}
     listed["categories"].append({"id": 1, "name": DOG})
     tasks = [task({"result": ["HERE"]}, image="a.png"), task({"result": []}, image="b.png")]
-    found = {
+    label_files = {
         "coco": {"l.json": in_json(listed, coco_record)},
         "yolo": {"a.txt": "\ufeff" + each(yolo_line, "\r\n"), "classes.txt": f"cat\n{DOG}"},
         "voc": {"a.xml": f"<annotation>\n{each(voc_object)}\n</annotation>", "b.xml": "<annotation />"},
@@ -87,7 +87,8 @@ def datasets():
         "frame_000001.png": None,
         "l.xml": cvat(each(track), "<stop_frame>1</stop_frame>"),
     }
-    return {name: IMAGES | files | {"README.md": "Mine."} for name, files in found.items()} | {"cvat video": video}
+    folders = {name: IMAGES | files | {"README.md": "Mine."} for name, files in label_files.items()}
+    return folders | {"cvat video": video}
 
 
 DATASETS = datasets()
@@ -103,6 +104,14 @@ FIXES = {
 
 def contents(folder):
     return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file() and f.name != CHANGES}
+
+
+def lost_lines(before, after):
+    """The lines that were changed or removed. A comma or a BOM that moves to another line does not count."""
+    old = [line.strip(b",\xef\xbb\xbf") for line in before.splitlines()]
+    new = [line.strip(b",\xef\xbb\xbf") for line in after.splitlines()]
+    diff = difflib.diff_bytes(difflib.unified_diff, old, new, n=0)
+    return [line for line in diff if line.startswith(b"-") and not line.startswith(b"--")]
 
 
 def labels_in(folder):
@@ -123,32 +132,48 @@ def test_applying_no_fixes_changes_nothing(tmp_path, format):
 @pytest.mark.parametrize("fix", FIXES)
 @pytest.mark.parametrize("format", DATASETS)
 def test_applying_one_fix_changes_only_that_record(tmp_path, format, fix):
-    (make, *expected), data = FIXES[fix], write(tmp_path / "data", DATASETS[format])
+    make, *expected = FIXES[fix]
+    data = write(tmp_path / "data", DATASETS[format])
     audit_with(data, tmp_path / "audit", lambda samples: [make(*samples)])
     before = contents(data)
     boxaudit.apply(tmp_path / "audit", out=tmp_path / "fixed", above=0.5)
     after = contents(tmp_path / "fixed")
     assert labels_in(tmp_path / "fixed") == expected and contents(data) == before
     (changed,) = (name for name in after if after[name] != before.get(name))
-    lines = ([line.strip(b",\xef\xbb\xbf") for line in own.get(changed, b"").splitlines()] for own in (before, after))
-    gone = [line for line in difflib.diff_bytes(difflib.unified_diff, *lines, n=0) if line[:1] == b"-" != line[1:2]]
-    assert len(gone) <= (fix != "add")
+    assert len(lost_lines(before.get(changed, b""), after[changed])) <= (0 if fix == "add" else 1)
     if fix != "remove":
         assert after[changed].count(b"own") == before.get(changed, b"").count(b"own")
 
 
-@given(st.sampled_from(list(DATASETS)), st.lists(st.integers(0, 4), min_size=3, max_size=3), st.integers(0, 2))
-def test_any_mix_of_fixes_reads_back(format, plan, added):
+ACTIONS = ("keep", "remove", "relabel", "move", "split")
+
+
+@given(st.sampled_from(list(DATASETS)), st.lists(st.sampled_from(ACTIONS), min_size=3, max_size=3), st.integers(0, 2))
+def test_any_mix_of_fixes_reads_back(format, actions, added):
     def fixes(samples):
-        halves = [((x, y, x + 9, y + 9), (x + 20, y + 20, x + 29, y + 29)) for _, (x, y, _, _) in LABELS]
-        for position, (kind, (name, box), parts) in enumerate(zip(plan, LABELS, halves, strict=True)):
-            other = "cat" if name == DOG else DOG
-            options = [(), (None,), (other,), (None, parts[0]), (None, parts[0], parts)]
-            expected[0] += [[(name, box)], [], [(other, box)], [(name, parts[0])], [(name, p) for p in parts]][kind]
-            yield from [proposal(samples[0], position, *options[kind])] if kind else []
-        for image, number in ((image, number) for image in (0, 1) for number in range(added)):
-            expected[image].append(("cat", box := (20 * number, 0, 20 * number + 8, 8)))
-            yield proposal(samples[image], None, "cat", box)
+        for position, action in enumerate(actions):
+            name, box = LABELS[position]
+            other_name = "cat" if name == DOG else DOG
+            x, y = box[:2]
+            parts = (x, y, x + 9, y + 9), (x + 20, y + 20, x + 29, y + 29)
+            if action == "keep":
+                expected[0].append((name, box))
+            elif action == "remove":
+                yield proposal(samples[0], position)
+            elif action == "relabel":
+                expected[0].append((other_name, box))
+                yield proposal(samples[0], position, other_name)
+            elif action == "move":
+                expected[0].append((name, parts[0]))
+                yield proposal(samples[0], position, xyxy=parts[0])
+            else:
+                expected[0] += [(name, part) for part in parts]
+                yield proposal(samples[0], position, xyxy=parts[0], parts=parts)
+        for image in (0, 1):
+            for number in range(added):
+                box = (20 * number, 0, 20 * number + 8, 8)
+                expected[image].append(("cat", box))
+                yield proposal(samples[image], None, "cat", box)
 
     expected = [[], []]
     with tempfile.TemporaryDirectory() as folder:
@@ -162,8 +187,9 @@ def test_any_mix_of_fixes_reads_back(format, plan, added):
 def test_json_stays_json_whatever_is_removed_and_added(removed, added, indent):
     items = [{"é": [index, "],"]} for index in range(len(removed))]
     text = JsonText(json.dumps({"a": items, "b": {}}, indent=indent, ensure_ascii=False).encode())
-    for index in (index for index, gone in enumerate(removed) if gone):
-        text.remove(("a", index))
+    for index, gone in enumerate(removed):
+        if gone:
+            text.remove(("a", index))
     for index in range(added):
         text.append(("a",), index)
     text.set(("b", "new"), "é")
@@ -184,7 +210,8 @@ def test_of_two_labels_with_one_id_only_the_right_one_changes(tmp_path):
 
 @pytest.mark.parametrize("drop", [False, True])
 def test_a_box_is_never_left_at_odds_with_its_mask(tmp_path, drop):
-    triangle, square = [[10, 20, 50, 30, 30, 60]], [[10, 20, 50, 20, 50, 60, 10, 60]]
+    triangle = [[10, 20, 50, 30, 30, 60]]
+    square = [[10, 20, 50, 20, 50, 60, 10, 60]]
     labels = coco([{"segmentation": triangle, "area": 7}, {"id": 2, "bbox": [9, 9, 9, 9], "segmentation": square}])
     after, outcome = applied(
         tmp_path, labels, lambda a: [proposal(a, i, xyxy=NEW_BOX) for i in (0, 1)], drop_masks=drop
@@ -217,7 +244,8 @@ def test_a_fix_is_written_the_way_up_that_the_file_has_its_labels(tmp_path, orie
 
 
 def test_apply_refuses_what_could_lose_data_and_a_dry_run_writes_nothing(tmp_path, capsys):
-    data, audit = write(tmp_path / "data", DATASETS["yolo"]), tmp_path / "audit"
+    data = write(tmp_path / "data", DATASETS["yolo"])
+    audit = tmp_path / "audit"
     audit_with(data, audit, lambda samples: [proposal(samples[0], 0), proposal(samples[0], 1, score=0.4)])
     before = contents(tmp_path)
     assert main(["apply", str(audit), "--above", "0.5", "--dry-run", "--out", str(tmp_path / "fixed")]) == 0

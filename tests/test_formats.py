@@ -19,7 +19,8 @@ YOLO_LINE = "0 0.15 0.4 0.2 0.4"
 def write(folder, files):
     """A value of None makes a 200 x 100 image."""
     for name, content in files.items():
-        (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file = folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
         if content is None:
             Image.new("RGB", (200, 100)).save(file, "PNG")
         else:
@@ -178,8 +179,8 @@ def test_every_coco_record_ends_as_a_usable_box_or_an_error(changes):
 
 def test_readers_agree_with_what_another_library_writes(shapes, tmp_path):
     original = read_dataset(shapes[0])
-    annotations = globox.AnnotationSet.from_coco(shapes[0] / "labels.json")
-    for annotation in (annotations := list(annotations)):
+    annotations = list(globox.AnnotationSet.from_coco(shapes[0] / "labels.json"))
+    for annotation in annotations:
         annotation._image_id = Path(annotation.image_id).name
     annotations = globox.AnnotationSet(annotations)
     annotations.save_pascal_voc(tmp_path / "voc")

@@ -161,7 +161,8 @@ def test_a_mask_covers_what_pycocotools_draws(seed):
     polygon = rng.uniform(0, [160, 120], (5, 2)).ravel().tolist()
     (code,) = coco_masks.frPyObjects([polygon], 120, 160)
     corners = rng.integers([96, 56], size=(6, 2))
-    xyxy, pixels = np.hstack([corners, corners + 64]).astype(float), coco_masks.decode(code)
+    xyxy = np.hstack([corners, corners + 64]).astype(float)
+    pixels = coco_masks.decode(code)
     sampled = [pixels[y + 4 : y + 64 : 8, x + 4 : x + 64 : 8].mean() for x, y in corners]
     packed = json.dumps(code | {"counts": code["counts"].decode()})
     assert masks.share_inside(xyxy, packed, (160, 120)).tolist() == sampled

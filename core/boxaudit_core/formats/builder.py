@@ -1,65 +1,88 @@
 """Collects what a reader finds into a Dataset, checking each image against what its labels declare."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from boxaudit_core import geometry, images
+from boxaudit_core import geometry, images, rules
 from boxaudit_core.errors import ImageError
+from boxaudit_core.formats import outlines
 from boxaudit_core.formats.files import DatasetPaths
-from boxaudit_core.geometry import Size
-from boxaudit_core.records import Dataset, Finding, Label, LabelId, Sample, Tags
-from boxaudit_core.rules import finding
+from boxaudit_core.geometry import Box, Size
+from boxaudit_core.records import Dataset, Finding, Label, LabelId, Locator, OtherShape, Outline, Sample, Shape, Tags
+from boxaudit_core.records.locators import place_of
 
 
 def declared_size(width: Any, height: Any) -> Size | None:
+    """The image size that a label file states, or None if it is not two numbers."""
     try:
         return round(float(width)), round(float(height))
     except (TypeError, ValueError, OverflowError):
         return None
 
 
-def plain_id(id: Any, position: int) -> LabelId:
-    """A record's own id as a whole number or text, or else its position."""
-    if type(id) in (int, str):
-        return id
-    return position if id is None else str(int(id) if isinstance(id, float) and id.is_integer() else id)
+def faulty_label(id: LabelId, code: str, message: str, file: str | None, locator: Locator) -> Label:
+    """Stands in for a record that gives no box. The rules report it as a finding with this code and message."""
+    return Label(id=id, category="", xyxy=geometry.NO_BOX, file=file, locator=locator, fault=(code, message))
 
 
-def tags_in(record: Any, but: Container[str] = ()) -> Tags:
-    """A record's plain values, and those of the records in it such as `attributes`. A list of words is one value."""
-    found: dict[str, str] = {}
-    for name, value in record.items() if isinstance(record, dict) else ():
-        if name not in but:
-            for key, one in value.items() if isinstance(value, dict) else [(name, value)]:
-                text = ", ".join(one) if isinstance(one, list) and all(type(v) is str for v in one) else one
-                if isinstance(text, str | int) and 0 < len(str(text)) <= 200:
-                    found[str(key)] = str(text)
-    return tuple(found.items())
+@dataclass(frozen=True)
+class _Transform:
+    """From a label file's coordinates to pixels of the upright image."""
+
+    box: Callable[[Box], Box]
+    outline: Callable[[Outline], Outline]
+
+    def shape(self, shape: Shape) -> Shape:
+        if not isinstance(shape, Outline):
+            return shape
+        # COCO's polygons are not checked when they are read, so this may be the first use of their points.
+        return outlines.parse_shape(self.outline, shape)
+
+    def label(self, label: Label) -> Label:
+        shape = None if label.shape is None else self.shape(label.shape)
+        return replace(label, xyxy=self.box(label.xyxy), shape=shape)
 
 
-class Builder:
+def _from_fractions(size_wh: Size) -> _Transform:
+    return _Transform(
+        box=lambda xyxy: geometry.scaled(xyxy, size_wh),
+        outline=lambda outline: outlines.scaled(outline, size_wh),
+    )
+
+
+def _from_stored_pixels(header: images.Header) -> _Transform:
+    return _Transform(
+        box=lambda xyxy: geometry.oriented(xyxy, header.stored_wh, header.orientation),
+        outline=lambda outline: outlines.oriented(outline, header.stored_wh, header.orientation),
+    )
+
+
+class DatasetBuilder:
     def __init__(self, format: str, source: DatasetPaths) -> None:
-        self.format, self._root = format, source.root
+        self._format = format
+        self._root = source.root
         self.samples: list[Sample] = []
         self.findings: list[Finding] = []
         self.counts: Counter[str] = Counter()
         self.unlabelled: list[Path] = []
 
-    def note(self, code: str, message: str, image: str | None, file: str | None, place: str | None = None) -> None:
-        self.findings.append(finding(code, message, image, file, place))
+    def add_finding(
+        self, code: str, message: str, *, file: str | None, image: str | None = None, locator: Locator | None = None
+    ) -> None:
+        self.findings.append(rules.finding(code, message, image, file, place_of(locator)))
 
-    def unreadable(self, message: str, image: str | None, file: str | None) -> None:
-        self.note("unreadable_labels", message, image, file)
+    def add_unreadable_file(self, message: str, *, file: str | None, image: str | None) -> None:
+        self.add_finding("unreadable_labels", message, file=file, image=image)
         self.counts["unreadable_label_files"] += 1
 
-    def unlisted(self, images: Iterable[Path], listed: Iterable[Path | None]) -> None:
-        self.unlabelled = sorted({*images}.difference(listed))
+    def count_unlisted_images(self, all_images: Iterable[Path], listed_images: Iterable[Path | None]) -> None:
+        self.unlabelled = sorted(set(all_images).difference(listed_images))
         self.counts["unlisted_images"] = len(self.unlabelled)
 
-    def add(
+    def add_sample(
         self,
         name: str,
         path: Path | None,
@@ -67,52 +90,97 @@ class Builder:
         *,
         file: str | None,
         split: str | None,
-        place: str | None = None,
+        locator: Locator | None = None,
         declared_wh: Size | None = None,
-        fractions: bool = False,
+        normalised: bool = False,
         ids: Sequence[str] = (),
         tags: Tags = (),
+        other_shapes: Sequence[OtherShape] = (),
     ) -> None:
-        """Add one image. With `fractions`, the boxes are shares of its width and height."""
-        header, turned = self._header(name, path, file), 1
-        size_wh = header.size_wh if header else declared_wh if declared_wh and min(declared_wh) > 0 else None
-        if header and fractions:
-            labels = [replace(label, xyxy=geometry.scaled(label.xyxy, header.size_wh)) for label in labels]
-        elif header and declared_wh == header.stored_wh != size_wh:
-            stored_wh, turned = header.stored_wh, header.orientation
-            labels = [replace(label, xyxy=geometry.oriented(label.xyxy, stored_wh, turned)) for label in labels]
-            message = "The labels were drawn without the image's EXIF rotation, and were turned to match it."
-            self.note("labels_unrotated", message, name, file)
-        elif header and declared_wh and declared_wh != size_wh:
-            message = "Declared as {} x {}, but the image is {} x {}.".format(*declared_wh, *header.size_wh)
-            self.note("size_mismatch", message, name, file)
-        where = tuple(ids), file, place, turned, tags
-        self.samples.append(Sample(name, path if header else None, size_wh, tuple(labels), split, *where))
+        """Add one image, and bring its boxes and shapes to pixels of the upright image.
 
-    def finish(self, declared_classes: Iterable[tuple[str, str]] = ()) -> Dataset:
-        """Each declared class comes as its id and its name."""
-        declared = [pair for pair in dict.fromkeys(declared_classes) if pair[1]]
-        used = {label.category for sample in self.samples for label in sample.labels}
-        classes = tuple(name for name in dict.fromkeys([*(name for _, name in declared), *sorted(used)]) if name)
-        class_ids = dict(declared) if declared and len(dict(declared)) == len(declared) else None
-        found = self._named_apart(), tuple(self.findings), dict(+self.counts)
-        return Dataset(self.format, classes, *found, class_ids, self._root, unlabelled=tuple(self.unlabelled))
+        Args:
+            path: The image file, or None if none was found.
+            declared_wh: The image's size according to the label file.
+            normalised: Whether the coordinates are fractions of the image's width and height.
+        """
+        header = self._read_header(name, path, file)
+        transform = None
+        applied_orientation = 1
+        if header is None:
+            path = None
+            size_wh = declared_wh if declared_wh and min(declared_wh) > 0 else None
+        else:
+            size_wh = header.size_wh
+            if normalised:
+                transform = _from_fractions(size_wh)
+            elif declared_wh == header.stored_wh and declared_wh != size_wh:
+                applied_orientation = header.orientation
+                transform = _from_stored_pixels(header)
+                message = "The labels were drawn without the image's EXIF rotation, and were turned to match it."
+                self.add_finding("labels_unrotated", message, file=file, image=name)
+            elif declared_wh and declared_wh != size_wh:
+                message = "Declared as {} x {}, but the image is {} x {}.".format(*declared_wh, *size_wh)
+                self.add_finding("size_mismatch", message, file=file, image=name)
 
-    def _named_apart(self) -> tuple[Sample, ...]:
-        """Proposals and fixes find their image by its name, so no two may share one."""
-        samples = self.samples
-        for prefix in (lambda sample: sample.file, lambda sample: sample.place):
-            uses = Counter(sample.name for sample in samples)
-            if len(uses) < len(samples):
-                samples = [replace(s, name=f"{prefix(s)}:{s.name}") if uses[s.name] > 1 else s for s in samples]
-        return tuple(samples)
+        if transform is not None:
+            labels = [transform.label(label) for label in labels]
+            other_shapes = [replace(other, shape=transform.shape(other.shape)) for other in other_shapes]
+        sample = Sample(
+            name=name,
+            path=path,
+            size_wh=size_wh,
+            labels=tuple(labels),
+            split=split,
+            ids=tuple(ids),
+            file=file,
+            locator=locator,
+            applied_orientation=applied_orientation,
+            tags=tags,
+            other_shapes=tuple(other_shapes),
+        )
+        self.samples.append(sample)
 
-    def _header(self, name: str, path: Path | None, file: str | None) -> images.Header | None:
+    def build(self, declared_classes: Iterable[tuple[str, str]] = ()) -> Dataset:
+        """`declared_classes` are the (id, name) pairs that the files list. Classes that only labels use follow them."""
+        declared = [(id, name) for id, name in dict.fromkeys(declared_classes) if name]
+        declared_names = [name for _, name in declared]
+        used_names = {label.category for sample in self.samples for label in sample.labels} - {""}
+        class_ids = dict(declared)
+        ids_are_unambiguous = len(class_ids) == len(declared)
+        return Dataset(
+            format=self._format,
+            classes=tuple(dict.fromkeys([*declared_names, *sorted(used_names)])),
+            samples=_with_unique_names(self.samples),
+            findings=tuple(self.findings),
+            counts={kind: count for kind, count in self.counts.items() if count},
+            class_ids=class_ids if class_ids and ids_are_unambiguous else None,
+            root=self._root,
+            unlabelled=tuple(self.unlabelled),
+        )
+
+    def _read_header(self, name: str, path: Path | None, file: str | None) -> images.Header | None:
         if path is None:
-            self.note("image_missing", "No image file, or more than one, fits this name.", name, file)
+            message = "No image file, or more than one, fits this name."
+            self.add_finding("image_missing", message, file=file, image=name)
             return None
         try:
             return images.read_header(path)
         except ImageError as error:
-            self.note("image_unreadable", str(error), name, file)
+            self.add_finding("image_unreadable", str(error), file=file, image=name)
             return None
+
+
+def _with_unique_names(samples: Sequence[Sample]) -> tuple[Sample, ...]:
+    """Proposals and fixes find their image by its name, so no two may share one."""
+    samples = _prefix_repeated_names(samples, lambda sample: sample.file)
+    samples = _prefix_repeated_names(samples, lambda sample: sample.place)
+    return tuple(samples)
+
+
+def _prefix_repeated_names(samples: Sequence[Sample], prefix_of: Callable[[Sample], str | None]) -> list[Sample]:
+    uses = Counter(sample.name for sample in samples)
+    return [
+        replace(sample, name=f"{prefix_of(sample)}:{sample.name}") if uses[sample.name] > 1 else sample
+        for sample in samples
+    ]

@@ -19,13 +19,17 @@ _LABEL_FOLDERS = {"annotation", "annotations", "label", "label_2", "labels"}
 
 @dataclass(frozen=True)
 class DatasetPaths:
+    """Where the user said that a dataset is, and the folders and files that follow from that."""
+
+    # The dataset's folder, or one label file.
     path: Path
     images: Path | None
+    # Class names by number, if the user gave a file of them.
     names: tuple[str, ...] | None
 
     @cached_property
     def folder(self) -> Path:
-        return Path(os.path.normpath(self.path if self.path.is_dir() else self.path.parent))
+        return normal(self.path if self.path.is_dir() else self.path.parent)
 
     @cached_property
     def root(self) -> Path:
@@ -36,7 +40,7 @@ class DatasetPaths:
 
     @cached_property
     def image_root(self) -> Path:
-        return Path(os.path.normpath(self.images)) if self.images else self.root
+        return normal(self.images) if self.images else self.root
 
     @cached_property
     def files(self) -> list[Path]:
@@ -53,8 +57,10 @@ class DatasetPaths:
 
 
 def files_below(folder: Path) -> list[Path]:
-    """Every file in a steady order, less hidden ones and what archivers and editors leave behind."""
-    files, visited = [], set()
+    """Every file in a repeatable order, except hidden ones and what archivers and editors leave behind."""
+    files = []
+    # Links are followed, and one may lead back to a folder above it.
+    visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(
@@ -71,14 +77,22 @@ def images_below(folder: Path) -> list[Path]:
 
 
 def normal(path: Path) -> Path:
-    """With no "..", and its links as they are."""
+    """The path with any ".." collapsed. Unlike `resolve`, this does not follow links."""
     return Path(os.path.normpath(path))
 
 
 def split_in(path: str) -> str | None:
     """The split that a path names, as in annotations/instances_val2017.json."""
-    named = _SPLIT.search(path)
-    return {"valid": "val"}.get(named[1].lower(), named[1].lower()) if named else None
+    match = _SPLIT.search(path)
+    if match is None:
+        return None
+    split = match[1].lower()
+    return "val" if split == "valid" else split
+
+
+def split_in_folders(path: str) -> str | None:
+    """The split that the folders of a path name. The file's own name is ignored."""
+    return split_in(path.rpartition("/")[0])
 
 
 def read_text(file: Path) -> str:
@@ -91,6 +105,7 @@ def read_text(file: Path) -> str:
 
 
 def numbered_lines(file: Path) -> list[tuple[int, str]]:
+    """The stripped lines with their numbers from 1, except blank lines and comments."""
     numbered = enumerate(map(str.strip, read_text(file).splitlines()), 1)
     return [(number, line) for number, line in numbered if line and not line.startswith("#")]
 
@@ -111,7 +126,7 @@ def read_yaml(file: Path) -> Any:
 
 
 def read_names(file: Path) -> tuple[str, ...]:
-    """Class names by number, from a YAML file's `names` or from one name a line. A gap is ''."""
+    """Class names by number, from a YAML file's `names` or from one name a line. An unused number has the name ''."""
     if file.suffix.lower() not in (".yaml", ".yml"):
         return tuple(line.strip() for line in read_text(file).strip().splitlines())
     match read_yaml(file):

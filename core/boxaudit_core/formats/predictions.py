@@ -11,136 +11,226 @@ import numpy as np
 
 from boxaudit_core import geometry
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.formats import coco, yolo
+from boxaudit_core.formats import yolo
 from boxaudit_core.formats.files import DatasetPaths, files_below, numbered_lines, read_json, read_names
+from boxaudit_core.formats.ids import id_text
 from boxaudit_core.formats.image_finder import ImageFinder
-from boxaudit_core.geometry import Array
+from boxaudit_core.geometry import Array, Box
 from boxaudit_core.records import Dataset
+
+# The sample index of a prediction on an image that the dataset lacks.
+_NO_SAMPLE = -1
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A row for each box. `images` indexes the dataset's samples, and `classes` indexes `names`."""
+    """N predicted boxes. `xyxy` is (N, 4) in pixels, and the other arrays are (N,)."""
+
+    # Indices into the dataset's samples.
+    images: Array
+    xyxy: Array
+    scores: Array
+    # Indices into `names`.
+    classes: Array
+    names: list[str]
+    # How many more boxes are on images that the dataset lacks.
+    strays: int
+
+
+@dataclass(frozen=True)
+class _RawPredictions:
+    """Like `Predictions`, but unchecked, with the strays, and with classes by their ids in the file."""
 
     images: Array
     xyxy: Array
     scores: Array
-    classes: Array
-    names: list[str]
-    # How many boxes are on images that the dataset lacks.
-    strays: int
+    class_ids: list[str]
+    # Class names by id, if any came with the predictions.
+    class_names: dict[str, str]
 
 
 def read_predictions(path: Path, dataset: Dataset, names: Path | None = None) -> Predictions:
-    """`names` lists the model's classes by number. Without it, its numbers are the dataset's own."""
+    """`names` is a file that lists the model's classes by number.
+
+    Without it, the names are those that come with the predictions, or else the numbers are taken to be the dataset's.
+    """
     if not path.exists():
         raise DatasetError(f"There is no file or folder {path}.")
-    listed = None if names is None else {str(number): name for number, name in enumerate(read_names(names)) if name}
-    images, xyxy, scores, ids, own = (_yolo if path.is_dir() else _coco)(path, dataset)
-    by_id = listed or own or _dataset_numbering(dataset, from_zero=path.is_dir())
-    if not (images >= 0).any():
+    listed_names = _names_by_number(read_names(names)) if names else {}
+    is_yolo = path.is_dir()
+    raw = _read_yolo(path, dataset) if is_yolo else _read_coco(path, dataset)
+    _require_sound(raw, path)
+
+    name_of_id = listed_names or raw.class_names or _dataset_class_names(dataset, is_yolo)
+    all_ids = dict.fromkeys([*name_of_id, *raw.class_ids])
+    index_of_id = {id: index for index, id in enumerate(all_ids)}
+    classes = np.array([index_of_id[id] for id in raw.class_ids], dtype=np.int64)
+    in_dataset = raw.images != _NO_SAMPLE
+    return Predictions(
+        images=raw.images[in_dataset],
+        xyxy=raw.xyxy[in_dataset],
+        scores=raw.scores[in_dataset],
+        classes=classes[in_dataset],
+        names=[name_of_id.get(id, id) for id in all_ids],
+        strays=int((~in_dataset).sum()),
+    )
+
+
+def _require_sound(raw: _RawPredictions, path: Path) -> None:
+    if (raw.images == _NO_SAMPLE).all():
         raise DatasetError(
-            f"None of the {len(images):,} predictions in {path} is on an image of the dataset. "
+            f"None of the {len(raw.images):,} predictions in {path} is on an image of the dataset. "
             "They are matched by the dataset's image ids, or by file name."
         )
-    sound = np.isfinite(xyxy).all(1) & (xyxy[:, 2:] >= xyxy[:, :2]).all(1) & (scores >= 0) & (scores <= 1)
+    sound_box = np.isfinite(raw.xyxy).all(1) & (raw.xyxy[:, 2:] >= raw.xyxy[:, :2]).all(1)
+    sound_score = (raw.scores >= 0) & (raw.scores <= 1)
+    sound = sound_box & sound_score
     if not sound.all():
         row = int(sound.argmin())
+        xywh = list(geometry.to_xywh(geometry.rounded(raw.xyxy[row])))
         raise DatasetError(
-            f"Prediction {row} in {path} has the box {list(geometry.to_xywh(geometry.rounded(xyxy[row])))} and the "
-            f"score {scores[row]:g}. Wanted [x, y, w, h] with no negative side, and a score from 0 to 1."
+            f"Prediction {row} in {path} has the box {xywh} and the score {raw.scores[row]:g}. "
+            "Wanted [x, y, w, h] with no negative side, and a score from 0 to 1."
         )
-    index = {id: position for position, id in enumerate(dict.fromkeys([*by_id, *ids]))}
-    classes, kept = np.array([index[id] for id in ids], dtype=np.int64), images >= 0
-    theirs = [by_id.get(id, id) for id in index]
-    return Predictions(images[kept], xyxy[kept], scores[kept], classes[kept], theirs, int((~kept).sum()))
 
 
-_Rows = tuple[Array, Array, Array, list[str], dict[str, str] | None]
+def _names_by_number(names: Sequence[str]) -> dict[str, str]:
+    return {str(number): name for number, name in enumerate(names) if name}
 
 
-def _dataset_numbering(dataset: Dataset, from_zero: bool) -> dict[str, str]:
-    """YOLO counts classes from 0, whatever ids they have in a COCO file."""
-    if dataset.class_ids and not (from_zero and dataset.format == "coco"):
-        return dataset.class_ids
-    return {str(number): name for number, name in enumerate(dataset.classes)}
+def _dataset_class_names(dataset: Dataset, for_yolo: bool) -> dict[str, str]:
+    """The dataset's class names by id. YOLO counts classes from 0, whatever ids they have in a COCO file."""
+    if not dataset.class_ids or (for_yolo and dataset.format == "coco"):
+        return _names_by_number(dataset.classes)
+    return dataset.class_ids
 
 
-def _coco(file: Path, dataset: Dataset) -> _Rows:
-    document, names, file_names = read_json(file), None, {}
+def _read_coco(file: Path, dataset: Dataset) -> _RawPredictions:
+    """The file is a list of results, or a whole COCO document whose annotations have scores."""
+    document = read_json(file)
+    class_names = {}
+    file_names = {}
     try:
+        results = document
         if isinstance(document, dict):
-            names = {coco.key(c["id"]): str(c["name"]) for c in document.get("categories", [])}
-            file_names = {coco.key(image["id"]): str(image["file_name"]) for image in document.get("images", [])}
-            document = document["annotations"]
-        keys = [result["image_id"] for result in document]
-        xywh = np.array([result["bbox"] for result in document], dtype=np.float64).reshape(len(keys), 4)
-        scores = np.array([result["score"] for result in document], dtype=np.float64)
-        numbers = [result["category_id"] for result in document]
-        as_text = {number: coco.key(number) for number in set(numbers)}
-        file_names |= {coco.key(r["image_id"]): str(r["file_name"]) for r in document if "file_name" in r}
-        distinct = list(set(keys))
+            class_names = {id_text(record["id"]): str(record["name"]) for record in document.get("categories", [])}
+            file_names = {id_text(image["id"]): str(image["file_name"]) for image in document.get("images", [])}
+            results = document["annotations"]
+        image_ids = [result["image_id"] for result in results]
+        xywh = np.array([result["bbox"] for result in results], dtype=np.float64).reshape(len(image_ids), 4)
+        scores = np.array([result["score"] for result in results], dtype=np.float64)
+        category_ids = [result["category_id"] for result in results]
+        for result in results:
+            if "file_name" in result:
+                file_names[id_text(result["image_id"])] = str(result["file_name"])
+        # Ids repeat many times, so each distinct one is converted or looked up once.
+        text_of_category = {id: id_text(id) for id in set(category_ids)}
+        distinct_image_ids = list(set(image_ids))
     except (KeyError, TypeError, ValueError) as error:
         cause = f"there is no {error}" if isinstance(error, KeyError) else error
-        wanted = json.dumps({"image_id": 1, "category_id": 3, "bbox": [10, 20, 30, 40], "score": 0.9})
-        raise DatasetError(f"{file} does not hold COCO results, a list of {wanted}: {cause}.") from error
-    sample_of = dict(zip(distinct, _samples_by_id(distinct, file_names, dataset, file), strict=True))
-    images, xyxy = (
-        np.array([sample_of[key] for key in keys], dtype=np.int64),
-        xywh + np.pad(xywh[:, :2], [(0, 0), (2, 0)]),
+        example = json.dumps({"image_id": 1, "category_id": 3, "bbox": [10, 20, 30, 40], "score": 0.9})
+        raise DatasetError(f"{file} does not hold COCO results, a list of {example}: {cause}.") from error
+
+    samples = _samples_by_id(distinct_image_ids, file_names, dataset, file)
+    sample_of = dict(zip(distinct_image_ids, samples, strict=True))
+    top_left = xywh[:, :2]
+    return _RawPredictions(
+        images=np.array([sample_of[id] for id in image_ids], dtype=np.int64),
+        xyxy=np.hstack([top_left, top_left + xywh[:, 2:]]),
+        scores=scores,
+        class_ids=[text_of_category[id] for id in category_ids],
+        class_names=class_names,
     )
-    return images, xyxy, scores, [as_text[number] for number in numbers], names
 
 
-def _samples_by_id(ids: Sequence[Any], file_names: dict[str, str], dataset: Dataset, file: Path) -> list[int]:
-    """By file name where the results give one, else by the dataset's id, else by the id as a file's stem."""
-    by_id, by_number = defaultdict(list), defaultdict(list)
+def _samples_by_id(image_ids: Sequence[Any], file_names: dict[str, str], dataset: Dataset, file: Path) -> list[int]:
+    """The sample index for each image id of the results.
+
+    An id is matched by the file name that the results give for it, else by the dataset's own image ids, else as the
+    stem of a file's name.
+    """
+    by_dataset_id = defaultdict(list)
+    by_numeric_stem = defaultdict(list)
     for index, sample in enumerate(dataset.samples):
         for id in sample.ids:
-            by_id[id].append(index)
-        if (stem := PurePosixPath(sample.name).stem).isdecimal():
-            by_number[str(int(stem))].append(index)
-    keys = [coco.key(id) for id in ids]
-    by_name = _samples_by_name([(file_names.get(key, key), file) for key in keys], dataset)
+            by_dataset_id[id].append(index)
+        stem = PurePosixPath(sample.name).stem
+        if stem.isdecimal():
+            # The id 42 fits 000042.jpg.
+            by_numeric_stem[str(int(stem))].append(index)
+
+    def only_sample(id: str, candidates: list[int]) -> int:
+        if len(candidates) > 1:
+            names = " and ".join(dataset.samples[index].name for index in candidates[:2])
+            raise DatasetError(f"Image id {id} of {file} fits {names}. Name one label file, or use --split.")
+        return candidates[0]
+
+    ids = [id_text(id) for id in image_ids]
+    name_matches = _samples_by_name([(file_names.get(id, id), file) for id in ids], dataset)
     samples = []
-    for key, named in zip(keys, by_name, strict=True):
-        fitting = [] if key in file_names else by_id.get(key) or ([] if named >= 0 else by_number.get(key, []))
-        if len(fitting) > 1:
-            both = " and ".join(dataset.samples[index].name for index in fitting[:2])
-            raise DatasetError(f"Image id {key} of {file} fits {both}. Name one label file, or use --split.")
-        # Where the dataset has ids, a number that is none of them is not a file's name.
-        samples.append(fitting[0] if fitting else -1 if by_id and key not in file_names and key.isdecimal() else named)
+    for id, name_match in zip(ids, name_matches, strict=True):
+        if id in file_names:
+            samples.append(name_match)
+        elif id in by_dataset_id:
+            samples.append(only_sample(id, by_dataset_id[id]))
+        elif name_match == _NO_SAMPLE and id in by_numeric_stem:
+            samples.append(only_sample(id, by_numeric_stem[id]))
+        elif by_dataset_id and id.isdecimal():
+            # Where the dataset has ids, a number that is none of them is not a file's name.
+            samples.append(_NO_SAMPLE)
+        else:
+            samples.append(name_match)
     return samples
 
 
 def _samples_by_name(wanted: Sequence[tuple[str, Path]], dataset: Dataset) -> list[int]:
-    index = {Path(sample.name.replace("\\", "/")): position for position, sample in enumerate(dataset.samples)}
-    return [-1 if image is None else index[image] for image in ImageFinder(index).find_all(wanted)]
+    """The sample index for each (image name, file that names it)."""
+    index_of = {Path(sample.name.replace("\\", "/")): index for index, sample in enumerate(dataset.samples)}
+    return [_NO_SAMPLE if image is None else index_of[image] for image in ImageFinder(index_of).find_all(wanted)]
 
 
-def _yolo(folder: Path, dataset: Dataset) -> _Rows:
+def _read_yolo(folder: Path, dataset: Dataset) -> _RawPredictions:
     files = [file for file in files_below(folder) if yolo.may_hold_labels(file)]
-    owners = _samples_by_name([(file.relative_to(folder).with_suffix("").as_posix(), file) for file in files], dataset)
-    rows, ids = [], []
-    for file, owner in zip(files, owners, strict=True):
-        size_wh = dataset.samples[owner].size_wh if owner >= 0 else None
+    image_names = [file.relative_to(folder).with_suffix("").as_posix() for file in files]
+    samples = _samples_by_name(list(zip(image_names, files, strict=True)), dataset)
+    images = []
+    boxes = []
+    scores = []
+    class_ids = []
+    for file, sample in zip(files, samples, strict=True):
+        size_wh = None if sample == _NO_SAMPLE else dataset.samples[sample].size_wh
         for number, line in numbered_lines(file):
             try:
-                category, *values = map(float, line.split())
-                # A box and its confidence, perhaps with a track id; or a polygon and its confidence.
-                if len(values) < 5 or (len(values) > 6 and len(values) % 2 == 0) or max(values[:4]) > 2:
-                    raise ValueError
+                class_id, xyxy, score = _parse_yolo_line(line)
             except ValueError as error:
                 raise DatasetError(
                     f"{file}, line {number}: wanted a class, a box in fractions of the image and a confidence, got "
                     f"{line!r:.60}. Ultralytics writes the confidence with save_conf=True."
                 ) from error
-            boxed = len(values) <= 6
-            xyxy = geometry.from_cxcywh(values[:4]) if boxed else geometry.hull(values[:-1])
-            rows.append(
-                (owner if size_wh else -1, *geometry.scaled(xyxy, size_wh or (1, 1)), values[4 if boxed else -1])
-            )
-            ids.append(coco.key(category))
-    table, names = np.array(rows).reshape(-1, 6), yolo.names_nearby(DatasetPaths(folder, folder, None))
-    own = None if names is None else {str(number): name for number, name in enumerate(names) if name}
-    return table[:, 0].astype(np.int64), table[:, 1:5], table[:, 5], ids, own
+            # Without the image's size, the box cannot be brought to pixels.
+            images.append(sample if size_wh else _NO_SAMPLE)
+            boxes.append(geometry.scaled(xyxy, size_wh or (1, 1)))
+            scores.append(score)
+            class_ids.append(class_id)
+    names = yolo.names_nearby(DatasetPaths(path=folder, images=folder, names=None))
+    return _RawPredictions(
+        images=np.array(images, dtype=np.int64),
+        xyxy=geometry.stack(boxes),
+        scores=np.array(scores, dtype=np.float64),
+        class_ids=class_ids,
+        class_names=_names_by_number(names or ()),
+    )
+
+
+def _parse_yolo_line(line: str) -> tuple[str, Box, float]:
+    """The class id, the box in fractions of the image, and the confidence."""
+    class_number, *values = map(float, line.split())
+    if len(values) < 5 or max(values[:4]) > yolo.MAX_FRACTION:
+        raise ValueError
+    if len(values) <= 6:
+        # A box and its confidence, perhaps with a track id.
+        return id_text(class_number), geometry.from_cxcywh(values[:4]), values[4]
+    *polygon_xy, confidence = values
+    if len(polygon_xy) % 2:
+        raise ValueError
+    return id_text(class_number), geometry.hull(polygon_xy), confidence

@@ -1,105 +1,170 @@
-"""Writes a dataset again under new splits. The records are the user's own, with every field that they had."""
+"""Writes a dataset again under new splits.
+
+In the `KEPT_FORMATS` the records are the user's own, with every field that they had. The rest are written as COCO.
+"""
 
 import json
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from boxaudit_core.errors import DatasetError
-from boxaudit_core.formats.coco import key
 from boxaudit_core.formats.coco_writer import write_coco
 from boxaudit_core.formats.files import read_json
-from boxaudit_core.records import Dataset, Sample
+from boxaudit_core.formats.ids import id_text
+from boxaudit_core.records import Dataset, Label, Sample
+from boxaudit_core.records.locators import as_json_path
 
-# The formats with a label file for each image: the folders of a split's images and of its labels.
-_FOLDERS = {
-    "yolo": ("images", "labels"),
-    "voc": ("JPEGImages", "Annotations"),
-    "kitti": ("image_2", "label_2"),
-    "labelme": ("", ""),
+Record = dict[str, Any]
+
+
+class _Folders(NamedTuple):
+    """Where a split keeps its images and its label files."""
+
+    images: str
+    labels: str
+
+
+_COCO_FOLDERS = _Folders(images="images", labels="")
+_COCO_FILE = "annotations.json"
+# The formats with a label file for each image.
+_PER_IMAGE_FOLDERS = {
+    "yolo": _Folders(images="images", labels="labels"),
+    "voc": _Folders(images="JPEGImages", labels="Annotations"),
+    "kitti": _Folders(images="image_2", labels="label_2"),
+    "labelme": _Folders(images="", labels=""),
 }
-KEPT_FORMATS = ("coco", *_FOLDERS)
+KEPT_FORMATS = ("coco", *_PER_IMAGE_FOLDERS)
 
 
-def file_names(samples: Sequence[Sample]) -> dict[str, str]:
-    """Each image's name in a folder that it shares with any other: its own, numbered if the stem is taken."""
-    names, taken = {}, Counter[str]()
+def unique_file_names(samples: Sequence[Sample]) -> dict[str, str]:
+    """By sample name, a file name such that all images, and their label files, can share one folder.
+
+    An image keeps its own name, or gets a number as in a~2.jpg if its stem is taken.
+    """
+    file_names = {}
+    # Stems are compared without case, as some file systems do.
+    uses: Counter[str] = Counter()
     for sample in samples:
-        own = PurePosixPath(sample.path.name if sample.path else sample.name.replace("\\", "/"))
-        stem = own.stem
-        while stem.casefold() in taken:
-            taken[own.stem.casefold()] += 1
-            stem = f"{own.stem}~{taken[own.stem.casefold()]}"
-        taken[stem.casefold()] = 1
-        names[sample.name] = stem + own.suffix
-    return names
+        original = PurePosixPath(sample.path.name if sample.path else sample.name.replace("\\", "/"))
+        stem = original.stem
+        while stem.casefold() in uses:
+            uses[original.stem.casefold()] += 1
+            stem = f"{original.stem}~{uses[original.stem.casefold()]}"
+        uses[stem.casefold()] = 1
+        file_names[sample.name] = stem + original.suffix
+    return file_names
 
 
 def write_splits(
-    dataset: Dataset, splits: Mapping[str, Sequence[Sample]], names: Mapping[str, str], out: Path, with_images: bool
+    dataset: Dataset,
+    splits: Mapping[str, Sequence[Sample]],
+    file_names: Mapping[str, str],
+    out: Path,
+    with_images: bool,
 ) -> None:
-    pictures, labels = _FOLDERS.get(dataset.format, ("images", ""))
-    originals = cache(lambda file: read_json(dataset.root / file))
+    """Write a folder for each split into `out`. `file_names` are the `unique_file_names` of the samples."""
+    folders = _PER_IMAGE_FOLDERS.get(dataset.format, _COCO_FOLDERS)
+    coco_documents = _read_coco_documents(dataset) if dataset.format == "coco" else {}
     for split, samples in splits.items():
-        for folder in (pictures, labels):
-            (out / split / folder).mkdir(parents=True, exist_ok=True)
+        image_folder = out / split / folders.images
+        label_folder = out / split / folders.labels
+        image_folder.mkdir(parents=True, exist_ok=True)
+        label_folder.mkdir(parents=True, exist_ok=True)
         for sample in samples:
-            name, own = Path(names[sample.name]), dataset.root / (sample.file or "")
             if with_images and sample.path:
-                shutil.copyfile(sample.path, out / split / pictures / name)
-            if dataset.format in _FOLDERS and own.is_file():
-                copy = shutil.copyfile(own, out / split / labels / (name.stem + own.suffix))
-                if dataset.format == "labelme":
-                    copy.write_text(json.dumps(read_json(own) | {"imagePath": str(name)}, indent=2))
-        moved = [replace(sample, name=f"images/{names[sample.name]}") for sample in samples]
+                shutil.copyfile(sample.path, image_folder / file_names[sample.name])
+
+        if dataset.format in _PER_IMAGE_FOLDERS:
+            for sample in samples:
+                _copy_label_file(dataset, sample, file_names[sample.name], label_folder)
+            continue
+        renamed = [replace(sample, name=f"{folders.images}/{file_names[sample.name]}") for sample in samples]
         if dataset.format == "coco":
-            (out / split / "annotations.json").write_text(json.dumps(_coco(moved, dataset, originals)))
-        elif dataset.format not in _FOLDERS:
-            write_coco(replace(dataset, samples=_numbered(moved)), out / split / "annotations.json")
+            (label_folder / _COCO_FILE).write_text(json.dumps(_coco_subset(renamed, coco_documents)))
+        else:
+            write_coco(replace(dataset, samples=_with_numbered_labels(renamed)), label_folder / _COCO_FILE)
     if dataset.format == "yolo":
-        classes = {int(number): name for number, name in (dataset.class_ids or {}).items()}
-        configs = (yaml.safe_load(file.read_bytes()) for file in dataset.root.glob("*.y*ml") if dataset.keypoint_values)
-        kept = {name: config[name] for config in configs for name in ("kpt_shape", "flip_idx") if name in config}
-        document = {**{split: f"{split}/images" for split in splits}, "names": classes, **kept}
-        (out / "data.yaml").write_bytes(yaml.safe_dump(document, encoding="utf-8", allow_unicode=True, sort_keys=False))
+        _write_yolo_config(dataset, list(splits), out / "data.yaml")
 
 
-def _numbered(samples: Sequence[Sample]) -> tuple[Sample, ...]:
-    ids = iter(range(1, 1 + sum(len(sample.labels) for sample in samples)))
-    sound = ([one for one in sample.labels if not one.fault] for sample in samples)
-    return tuple(
-        replace(sample, labels=tuple(replace(one, id=next(ids)) for one in own))
-        for sample, own in zip(samples, sound, strict=True)
-    )
+def _copy_label_file(dataset: Dataset, sample: Sample, image_name: str, folder: Path) -> None:
+    original = dataset.root / (sample.file or "")
+    # A background image in YOLO may have no label file.
+    if not original.is_file():
+        return
+    copy = folder / (Path(image_name).stem + original.suffix)
+    if dataset.format == "labelme":
+        copy.write_text(json.dumps(read_json(original) | {"imagePath": image_name}, indent=2))
+    else:
+        shutil.copyfile(original, copy)
 
 
-def _coco(samples: Sequence[Sample], dataset: Dataset, originals: Any) -> dict[str, Any]:
-    """Ids stay, unless they come from several files and clash."""
+def _write_yolo_config(dataset: Dataset, splits: Sequence[str], file: Path) -> None:
+    config: Record = {split: f"{split}/images" for split in splits}
+    config["names"] = {int(number): name for number, name in (dataset.class_ids or {}).items()}
+    if dataset.keypoint_values:
+        for original_file in dataset.root.glob("*.y*ml"):
+            original = yaml.safe_load(original_file.read_bytes())
+            config |= {key: original[key] for key in ("kpt_shape", "flip_idx") if key in original}
+    file.write_bytes(yaml.safe_dump(config, encoding="utf-8", allow_unicode=True, sort_keys=False))
+
+
+def _with_numbered_labels(samples: Sequence[Sample]) -> tuple[Sample, ...]:
+    """Give the labels ids that are unique in a COCO file, and drop those that their reader found faulty."""
+    ids = count(1)
+    numbered = []
+    for sample in samples:
+        labels = tuple(replace(label, id=next(ids)) for label in sample.labels if not label.fault)
+        numbered.append(replace(sample, labels=labels))
+    return tuple(numbered)
+
+
+def _read_coco_documents(dataset: Dataset) -> dict[str | None, Record]:
+    """The parsed label files, by their names in `Sample.file`."""
     if dataset.class_ids is None:
         raise DatasetError("The label files number their classes differently, so their records cannot be mixed.")
-    documents = [originals(file) for file in dict.fromkeys(sample.file for sample in dataset.samples)]
+    files = dict.fromkeys(sample.file for sample in dataset.samples)
+    return {file: read_json(dataset.root / (file or "")) for file in files}
 
-    def record(file: str | None, place: str | None) -> dict[str, Any]:
-        section, _, index = (place or "").rstrip("]").partition("[")
-        return dict(originals(file)[section][int(index)])
 
-    images = [record(sample.file, sample.place) | {"file_name": sample.name} for sample in samples]
-    labels = [[record(one.file, one.place) for one in sample.labels] for sample in samples]
-    annotations = [one for own in labels for one in own]
-    for records in (images, annotations):
-        if len(documents) > 1 and len({key(one.get("id")) for one in records}) < len(records):
-            for number, one in enumerate(records, 1):
-                one["id"] = number
-    for image, own in zip(images, labels, strict=True):
-        for one in own:
-            one["image_id"] = image["id"]
-    categories = {
-        key(one.get("id")): one for document in documents for one in document["categories"] if type(one) is dict
-    }
-    return {**documents[0], "images": images, "annotations": annotations, "categories": list(categories.values())}
+def _coco_subset(samples: Sequence[Sample], documents: Mapping[str | None, Record]) -> Record:
+    """A COCO document of the samples' original records. Ids stay, unless they come from several files and clash."""
+
+    def copy_record(item: Sample | Label) -> Record:
+        section, index = as_json_path(item.locator)
+        return dict(documents[item.file][str(section)][index])
+
+    images = []
+    annotations_by_image = []
+    for sample in samples:
+        images.append(copy_record(sample) | {"file_name": sample.name})
+        annotations_by_image.append([copy_record(label) for label in sample.labels])
+    annotations = [record for records in annotations_by_image for record in records]
+    if len(documents) > 1:
+        _renumber_if_ids_clash(images)
+        _renumber_if_ids_clash(annotations)
+    for image, records in zip(images, annotations_by_image, strict=True):
+        for record in records:
+            record["image_id"] = image["id"]
+
+    categories = {}
+    for document in documents.values():
+        for category in document["categories"]:
+            if isinstance(category, dict):
+                categories[id_text(category.get("id"))] = category
+    first_document = next(iter(documents.values()))
+    return first_document | {"images": images, "annotations": annotations, "categories": list(categories.values())}
+
+
+def _renumber_if_ids_clash(records: Sequence[Record]) -> None:
+    ids = {id_text(record.get("id")) for record in records}
+    if len(ids) < len(records):
+        for number, record in enumerate(records, 1):
+            record["id"] = number

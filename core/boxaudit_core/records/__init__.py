@@ -1,4 +1,4 @@
-"""What the parts pass to each other."""
+"""The records that the parts of boxaudit pass to each other."""
 
 from boxaudit_core.records.dataset import ANY_CLASS, Dataset, Finding, Label, LabelId, Sample, Severity, Tags
 from boxaudit_core.records.inspection import (
@@ -19,7 +19,9 @@ from boxaudit_core.records.inspection import (
     Suggestion,
     Thresholds,
 )
+from boxaudit_core.records.locators import FrameLocator, JsonPath, LineLocator, Locator, XmlLocator
 from boxaudit_core.records.report import ImageScore, KnownError, Report, Summary, Truth
+from boxaudit_core.records.shapes import Mask, OtherShape, Outline, Shape, UnknownShape
 
 __all__ = [
     "ANY_CLASS",
@@ -33,22 +35,32 @@ __all__ = [
     "Dataset",
     "ErrorType",
     "Finding",
+    "FrameLocator",
     "ImageScore",
     "Inspection",
+    "JsonPath",
     "KnownError",
     "Label",
     "LabelId",
+    "LineLocator",
+    "Locator",
     "Loss",
+    "Mask",
     "Method",
     "ModelInfo",
+    "OtherShape",
+    "Outline",
     "Proposal",
     "Query",
     "Report",
     "Sample",
     "Severity",
+    "Shape",
     "Suggestion",
     "Summary",
     "Tags",
     "Thresholds",
     "Truth",
+    "UnknownShape",
+    "XmlLocator",
 ]

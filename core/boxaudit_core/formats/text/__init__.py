@@ -1,1 +1,1 @@
-"""Edits to JSON and XML text that leave every other byte as it was."""
+"""Edits to JSON, XML and lines of text that leave every other byte as it was. They know no label format."""
