@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,7 +14,18 @@ from boxaudit.reports.ordering import ranked
 from boxaudit.reports.report import read_report, write_report
 from boxaudit_core import geometry
 from boxaudit_core.errors import BoxauditError, DatasetError
-from boxaudit_core.records import NO_MODEL, ErrorType, ImageScore, Loss, Proposal, Report, Sample, Suggestion, Summary
+from boxaudit_core.records import (
+    NO_MODEL,
+    Dataset,
+    ErrorType,
+    ImageScore,
+    Loss,
+    Proposal,
+    Report,
+    Sample,
+    Suggestion,
+    Summary,
+)
 from boxaudit_core.runtime.progress import Progress
 from boxaudit_core.runtime.storage import write_atomically
 from boxaudit_core.statistics import intervals
@@ -21,10 +33,30 @@ from boxaudit_core.statistics.agreement import Boxes, Pairing, pair
 
 # The labels support an IoU threshold if this share of the paired boxes reach it.
 SUPPORTED_SHARE = 0.9
-THRESHOLDS = np.arange(30, 100, 5) / 100
-# Two boxes on one object go to review below this overlap.
-REVIEW_BELOW = 0.75
-_NO_LOSS = Loss(None, None, None, None, None)
+IOU_THRESHOLDS = np.arange(30, 100, 5) / 100
+# So that rounding does not put an IoU that equals a threshold just below it.
+IOU_TOLERANCE = 1e-9
+# Two boxes on one object go to review below this IoU.
+REVIEW_BELOW_IOU = 0.75
+# A disagreement's score only sets the order of review: different classes, then boxes that one labelling lacks, then
+# misplaced boxes, which score 1 - IoU.
+WRONG_CLASS_SCORE = 1
+UNMATCHED_SCORE = 0.9
+
+_NO_LOSS = Loss(total=None, rpn_cls=None, rpn_reg=None, roi_cls=None, roi_reg=None)
+_REMOVE_LABEL = Suggestion(category=None, xyxy=None)
+
+
+@dataclass
+class _Comparison:
+    """Totals over the images that both labellings have."""
+
+    # How many paired boxes have each (first class, second class).
+    class_pairs: Counter[tuple[str, str]] = field(default_factory=Counter)
+    paired_ious: list[float] = field(default_factory=list)
+    boxes_only_in_first: int = 0
+    boxes_only_in_second: int = 0
+    disagreements: list[Proposal] = field(default_factory=list)
 
 
 def agree(
@@ -38,97 +70,210 @@ def agree(
     split: str | None = None,
     progress: bool = False,
 ) -> dict[str, Any]:
-    """With `out`, `review` shows each disagreement as a change from the first labelling to the second."""
+    """Compare two labellings of the same images.
+
+    Args:
+        first: A folder, a label file or a YOLO data.yaml.
+        second: Another labelling of the same images, in any format.
+        images: The folder of the images, if they are not with the labels.
+        out: A folder for agreement.json and a report. `boxaudit review` opens it, and shows each disagreement as a
+            change from the first labelling to the second.
+        format: The format of both labellings, if a folder holds several.
+        names: A file of YOLO class names: one a line, or YAML.
+        split: Read only this split, such as "train".
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The content of agreement.json. `images`, `paired_boxes` and `disagreements` are counts, and `images_only_in`
+        and `boxes_only_in` have a count for each labelling. `class_agreement`, `kappa` and `confusions` compare the
+        classes of the paired boxes; `iou` and `strictest_iou` compare their places.
+
+    Raises:
+        DatasetError: If a labelling cannot be read, or the two have no image in common.
+        BoxauditError: If `out` holds an audit.
+    """
     if out is not None and Path(out, "report.json").exists() and read_report(out).method != "agreement":
         raise BoxauditError(f"{out} holds an audit, whose report this would replace. Choose another --out.")
-    files = DatasetFiles(first, images, format, names, split)
-    a, b = files.read(Progress(progress)), DatasetFiles(second, images, format, names, split).read(Progress(progress))
-    if not (shared := _same_images(a.samples, b.samples)):
+    first_files = DatasetFiles(dataset=first, images=images, format=format, names=names, split=split)
+    second_files = DatasetFiles(dataset=second, images=images, format=format, names=names, split=split)
+    first_dataset = first_files.read(Progress(progress))
+    second_dataset = second_files.read(Progress(progress))
+
+    image_pairs = _match_images(first_dataset.samples, second_dataset.samples)
+    if not image_pairs:
         raise DatasetError(f"{first} and {second} have no image of known size in common. Images are matched by name.")
-    classes, overlaps, proposals, alone = Counter[tuple[str, str]](), list[float](), list[Proposal](), [0, 0]
-    for sample, other in shared:
-        ours, theirs = Boxes.of(sample), Boxes.of(other)
-        paired = pair(ours, theirs)
-        classes.update((ours.classes[row], theirs.classes[column]) for row, column, _ in paired.pairs)
-        overlaps += [overlap for _, _, overlap in paired.pairs]
-        alone = [alone[0] + len(paired.only_first), alone[1] + len(paired.only_second)]
-        proposals += _disagreements(sample, ours, theirs, paired)
-    result = {
-        "images": len(shared),
-        "images_only_in": [len(a.samples) - len(shared), len(b.samples) - len(shared)],
-        "paired_boxes": len(overlaps),
-        "boxes_only_in": alone,
-        **_about_classes(classes),
-        **_about_overlaps(np.array(overlaps)),
-        "disagreements": len(proposals),
+    comparison = _compare(image_pairs)
+    agreement = {
+        "images": len(image_pairs),
+        "images_only_in": [len(dataset.samples) - len(image_pairs) for dataset in (first_dataset, second_dataset)],
+        "paired_boxes": len(comparison.paired_ious),
+        "boxes_only_in": [comparison.boxes_only_in_first, comparison.boxes_only_in_second],
+        **_class_statistics(comparison.class_pairs),
+        **_iou_statistics(np.array(comparison.paired_ious)),
+        "disagreements": len(comparison.disagreements),
     }
+
     if out is not None:
-        worst = {proposal.image: proposal.score for proposal in sorted(proposals, key=lambda proposal: proposal.score)}
-        scores = tuple(ImageScore(sample.name, worst.get(sample.name, 0)) for sample, _ in shared)
-        labels = sum(len(sample.labels) for sample in a.samples)
-        summary = Summary(a.format, len(a.samples), len(a.samples) - len(shared), labels, ())
-        report = Report(Path(first).resolve().name, "agreement", summary, NO_MODEL, tuple(proposals), (), scores)
+        compared = [sample for sample, _ in image_pairs]
+        report = _as_report(Path(first).resolve().name, first_dataset, compared, comparison.disagreements)
         Path(out).mkdir(parents=True, exist_ok=True)
-        write_report(ranked(report, a), a, Path(out))
-        files.note_in(Path(out), a)
-        write_atomically(Path(out, "agreement.json"), json.dumps(result, indent=1).encode())
-    return result
+        write_report(report, first_dataset, Path(out))
+        first_files.note_in(Path(out), first_dataset)
+        write_atomically(Path(out, "agreement.json"), json.dumps(agreement, indent=1).encode())
+    return agreement
 
 
-def _same_images(first: Sequence[Sample], second: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
-    """By file, then by name, then by the name's stem; each only where it fits one image on either side."""
-    left, found = [[sample for sample in side if sample.size_wh] for side in (first, second)], []
-    for key in (lambda s: s.path, lambda s: s.name, lambda s: PurePosixPath(s.name.replace("\\", "/")).stem):
-        uses = [Counter(map(key, side)) for side in left]
-        once = {value for value in uses[0] if value and uses[0][value] == uses[1][value] == 1}
-        theirs = {key(sample): sample for sample in left[1]}
-        found += [(sample, theirs[key(sample)]) for sample in left[0] if key(sample) in once]
-        left = [[sample for sample in side if key(sample) not in once] for side in left]
-    return found
+def _match_images(first: Sequence[Sample], second: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
+    """Pair the images of known size: by file, then the rest by name, then by the name's stem.
+
+    A key is used only where it belongs to exactly one image on each side.
+    """
+    unmatched_first = [sample for sample in first if sample.size_wh]
+    unmatched_second = [sample for sample in second if sample.size_wh]
+    pairs = []
+    for key_of in (lambda sample: sample.path, lambda sample: sample.name, _stem):
+        first_counts = Counter(map(key_of, unmatched_first))
+        second_counts = Counter(map(key_of, unmatched_second))
+        unique_keys = {key for key in first_counts if key and first_counts[key] == second_counts[key] == 1}
+        second_by_key = {key_of(sample): sample for sample in unmatched_second}
+        for sample in unmatched_first:
+            if key_of(sample) in unique_keys:
+                pairs.append((sample, second_by_key[key_of(sample)]))
+        unmatched_first = [sample for sample in unmatched_first if key_of(sample) not in unique_keys]
+        unmatched_second = [sample for sample in unmatched_second if key_of(sample) not in unique_keys]
+    return pairs
 
 
-def _about_classes(pairs: Counter[tuple[str, str]]) -> dict[str, Any]:
-    names = sorted({name for two in pairs for name in two})
-    confusion = np.array([[pairs[a, b] for b in names] for a in names]).reshape(len(names), len(names))
-    differing = [{"first": a, "second": b, "count": count} for (a, b), count in pairs.most_common() if a != b]
-    agreement = float(confusion.trace() / confusion.sum()) if names else None
-    return {"class_agreement": agreement, "kappa": intervals.kappa(confusion), "confusions": differing}
+def _stem(sample: Sample) -> str:
+    return PurePosixPath(sample.name.replace("\\", "/")).stem
 
 
-def _about_overlaps(overlaps: geometry.Array) -> dict[str, Any]:
-    if not len(overlaps):
-        return {"iou": None, "strictest_iou": None}
-    reaching = {f"{least:.2f}": float((overlaps >= least - 1e-9).mean()) for least in THRESHOLDS}
-    low, median, high = np.quantile(overlaps, [0.1, 0.5, 0.9]).tolist()
+def _compare(image_pairs: Sequence[tuple[Sample, Sample]]) -> _Comparison:
+    comparison = _Comparison()
+    for first_sample, second_sample in image_pairs:
+        first = Boxes.of(first_sample)
+        second = Boxes.of(second_sample)
+        pairing = pair(first, second)
+        for row, column, iou in pairing.pairs:
+            comparison.class_pairs[first.classes[row], second.classes[column]] += 1
+            comparison.paired_ious.append(iou)
+        comparison.boxes_only_in_first += len(pairing.only_first)
+        comparison.boxes_only_in_second += len(pairing.only_second)
+        comparison.disagreements.extend(_disagreements(first_sample, first, second, pairing))
+    return comparison
+
+
+def _class_statistics(class_pairs: Counter[tuple[str, str]]) -> dict[str, Any]:
+    names = sorted({name for both in class_pairs for name in both})
+    matrix = np.zeros((len(names), len(names)), dtype=int)
+    confusions = []
+    for (first, second), count in class_pairs.most_common():
+        matrix[names.index(first), names.index(second)] = count
+        if first != second:
+            confusions.append({"first": first, "second": second, "count": count})
     return {
-        "iou": {"mean": float(overlaps.mean()), "p10": low, "median": median, "p90": high, "share_reaching": reaching},
-        "strictest_iou": max(float(least) for least, share in reaching.items() if share >= SUPPORTED_SHARE),
+        "class_agreement": float(matrix.trace() / matrix.sum()) if names else None,
+        "kappa": intervals.kappa(matrix),
+        "confusions": confusions,
     }
 
 
-def _disagreements(sample: Sample, ours: Boxes, theirs: Boxes, paired: Pairing) -> Iterator[Proposal]:
-    """The score only sets the order: classes, then boxes that one side lacks, then the least overlap."""
+def _iou_statistics(ious: geometry.Array) -> dict[str, Any]:
+    if not len(ious):
+        return {"iou": None, "strictest_iou": None}
+    share_reaching = {}
+    for threshold in IOU_THRESHOLDS:
+        share_reaching[f"{threshold:.2f}"] = float((ious >= threshold - IOU_TOLERANCE).mean())
+    supported = [float(threshold) for threshold, share in share_reaching.items() if share >= SUPPORTED_SHARE]
+    p10, median, p90 = np.quantile(ious, [0.1, 0.5, 0.9]).tolist()
+    return {
+        "iou": {"mean": float(ious.mean()), "p10": p10, "median": median, "p90": p90, "share_reaching": share_reaching},
+        "strictest_iou": max(supported),
+    }
 
-    def proposal(type: ErrorType, score: float, row: int | None, column: int | None, reason: str) -> Proposal:
-        fix = Suggestion(None, None)
-        if column is not None:
-            xyxy = geometry.scaled(tuple(theirs.fractions[column]), sample.size_wh or (1, 1))
-            fix = Suggestion(theirs.classes[column], geometry.rounded(xyxy))
-        if row is None:
-            about = None, None, type, score, fix.xyxy or geometry.NO_BOX, fix.category or ""
-            return Proposal(sample.name, *about, fix, _NO_LOSS, reason)
-        label = sample.labels[at := ours.positions[row]]
-        return Proposal(
-            sample.name, label.id, at, type, score, geometry.rounded(label.xyxy), label.category, fix, _NO_LOSS, reason
-        )
 
-    for row, column, overlap in paired.pairs:
-        if (own := ours.classes[row]) != (other := theirs.classes[column]):
-            yield proposal("wrong_class", 1, row, column, f"The first labelling says {own}, and the second {other}.")
-        elif overlap < REVIEW_BELOW:
-            reason = f"The two boxes on this {own} overlap at IoU {overlap:.2f}."
-            yield proposal("misplaced", round(1 - overlap, 4), row, column, reason)
-    for row in paired.only_first:
-        yield proposal("spurious", 0.9, row, None, f"Only the first labelling has this {ours.classes[row]}.")
-    for column in paired.only_second:
-        yield proposal("missing", 0.9, None, column, f"Only the second labelling has this {theirs.classes[column]}.")
+def _disagreements(sample: Sample, first: Boxes, second: Boxes, pairing: Pairing) -> Iterator[Proposal]:
+    """Propose the changes that would turn the first labelling of `sample` into the second."""
+    for row, column, iou in pairing.pairs:
+        position = first.positions[row]
+        first_class = first.classes[row]
+        second_class = second.classes[column]
+        if first_class != second_class:
+            reason = f"The first labelling says {first_class}, and the second {second_class}."
+            fix = _suggest(sample, second, column)
+            yield _change_label(sample, position, "wrong_class", WRONG_CLASS_SCORE, fix, reason)
+        elif iou < REVIEW_BELOW_IOU:
+            reason = f"The two boxes on this {first_class} overlap at IoU {iou:.2f}."
+            fix = _suggest(sample, second, column)
+            yield _change_label(sample, position, "misplaced", round(1 - iou, 4), fix, reason)
+
+    for row in pairing.only_first:
+        reason = f"Only the first labelling has this {first.classes[row]}."
+        yield _change_label(sample, first.positions[row], "spurious", UNMATCHED_SCORE, _REMOVE_LABEL, reason)
+
+    for column in pairing.only_second:
+        reason = f"Only the second labelling has this {second.classes[column]}."
+        yield _add_label(sample, _suggest(sample, second, column), reason)
+
+
+def _suggest(sample: Sample, boxes: Boxes, index: int) -> Suggestion:
+    """One of the other labelling's boxes, in the pixels of `sample`."""
+    xyxy = geometry.scaled(tuple(boxes.fractions[index]), sample.size_wh or (1, 1))
+    return Suggestion(category=boxes.classes[index], xyxy=geometry.rounded(xyxy))
+
+
+def _change_label(
+    sample: Sample, position: int, error_type: ErrorType, score: float, fix: Suggestion, reason: str
+) -> Proposal:
+    label = sample.labels[position]
+    return Proposal(
+        image=sample.name,
+        annotation_id=label.id,
+        position=position,
+        type=error_type,
+        score=score,
+        xyxy=geometry.rounded(label.xyxy),
+        category=label.category,
+        suggestion=fix,
+        loss=_NO_LOSS,
+        reason=reason,
+    )
+
+
+def _add_label(sample: Sample, fix: Suggestion, reason: str) -> Proposal:
+    return Proposal(
+        image=sample.name,
+        annotation_id=None,
+        position=None,
+        type="missing",
+        score=UNMATCHED_SCORE,
+        xyxy=fix.xyxy or geometry.NO_BOX,
+        category=fix.category or "",
+        suggestion=fix,
+        loss=_NO_LOSS,
+        reason=reason,
+    )
+
+
+def _as_report(name: str, dataset: Dataset, compared: Sequence[Sample], disagreements: Sequence[Proposal]) -> Report:
+    """A ranked report on the first labelling, in which an image has the score of its worst disagreement."""
+    worst_score: dict[str, float] = {}
+    for proposal in disagreements:
+        worst_score[proposal.image] = max(proposal.score, worst_score.get(proposal.image, 0))
+    summary = Summary(
+        format=dataset.format,
+        images=len(dataset.samples),
+        images_not_checked=len(dataset.samples) - len(compared),
+        annotations=sum(len(sample.labels) for sample in dataset.samples),
+        unchecked_classes=(),
+    )
+    report = Report(
+        dataset=name,
+        method="agreement",
+        summary=summary,
+        model=NO_MODEL,
+        proposals=tuple(disagreements),
+        findings=(),
+        images=tuple(ImageScore(image=sample.name, score=worst_score.get(sample.name, 0)) for sample in compared),
+    )
+    return ranked(report, dataset)

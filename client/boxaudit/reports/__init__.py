@@ -1,1 +1,1 @@
-"""Reports and pages."""
+"""An audit's report, and the pages and spreadsheets that present results."""

@@ -1,4 +1,4 @@
-"""Fills the templates. Every value is escaped, so users' text stays text."""
+"""Fills the templates. Every value is escaped, so a class or file name cannot become markup."""
 
 from typing import Any
 

@@ -2,117 +2,202 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from boxaudit.reports.pages import render
-from boxaudit.reports.pictures import picture
+from boxaudit.reports.pictures import PICTURE_THREADS, Picture, proposal_picture
 from boxaudit.reports.spreadsheet import write_csv
-from boxaudit.reports.trust import PAIRS_SHOWN, Suppose, assess, pair_pictures
+from boxaudit.reports.trust import PAIRS_SHOWN, Assumptions, assess, pair_pictures
 from boxaudit_core import geometry
 from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.geometry import Box
-from boxaudit_core.records import ERROR_TYPES, Dataset, Proposal, Report, codec
+from boxaudit_core.records import ERROR_TYPES, Dataset, ErrorType, Finding, Proposal, Report, codec
 from boxaudit_core.records.schemas import REPORT_VERSION, ReportSchema
 from boxaudit_core.runtime.gc import no_garbage_collection
 from boxaudit_core.runtime.parallel import parallel_map
 from boxaudit_core.runtime.storage import read_versioned, write_atomically
 
-# Proposals less probable than this stay in report.json, and are not put before people.
+# Proposals less probable than this stay in report.json, and are not shown to people.
 MIN_SHOWN = 0.3
-PICTURES_PER_TYPE, IMAGES_SHOWN, FINDINGS_SHOWN, CLASSES_SHOWN = 40, 15, 200, 12
+PICTURES_PER_TYPE = 40
+IMAGES_SHOWN = 15
+FINDINGS_SHOWN = 200
+CLASSES_SHOWN = 12
+# One bar for each tenth from MIN_SHOWN to 1.
+SCORE_BINS = 7
+
 BOX_COLUMNS = ("x", "y", "w", "h")
+_CSV_HEADER = (
+    "rank",
+    "score",
+    "type",
+    "image",
+    "annotation_id",
+    "category",
+    *BOX_COLUMNS,
+    "suggested_category",
+    *(f"suggested_{column}" for column in BOX_COLUMNS),
+    "loss",
+    "reason",
+)
 
 
 def report_file(path: str | Path) -> Path:
-    """`path` is an audit's folder, or its report.json."""
+    """The report.json of an audit, given either the audit's folder or that file."""
     return Path(path, "report.json") if Path(path).is_dir() else Path(path)
 
 
 @no_garbage_collection()
 def read_report(path: str | Path) -> Report:
-    """`path` is an audit's folder, or its report.json."""
-    if not report_file(path).is_file():
+    """Read the report of an audit.
+
+    Args:
+        path: The audit's folder, or its report.json.
+
+    Returns:
+        The report, with its proposals ranked from most to least suspect.
+
+    Raises:
+        BoxauditError: If the report is absent or damaged, or a later version of boxaudit wrote it.
+    """
+    file = report_file(path)
+    if not file.is_file():
         raise BoxauditError(f"There is no report in {path}. Name the folder that an audit was given as --out.")
     try:
-        return codec.reader(ReportSchema())(read_versioned(report_file(path), REPORT_VERSION, BoxauditError))
+        document = read_versioned(file, REPORT_VERSION, BoxauditError)
+        return codec.reader(ReportSchema())(document)
     except (TypeError, ValueError) as error:
         raise BoxauditError(f"The report in {path} is damaged: {error}.") from error
 
 
 @no_garbage_collection()
 def write_report(report: Report, dataset: Dataset, out: Path, group_by: str | None = None) -> None:
+    """Write report.json, report.html and report.csv into the folder `out`."""
     trust = None
-    if not (report.shard or report.batch):
-        # An audit that needed no image should not start to read them now.
-        trust = assess(dataset, Duplicates(dataset, group_by) if report.model.needs_images else None, report, Suppose())
-    plain = {"format_version": REPORT_VERSION, **codec.writer(ReportSchema())(report), "trust": trust}
-    write_atomically(out / "report.json", json.dumps(plain).encode())
-    shown = worth_a_look(report)
-    write_atomically(out / "report.html", _page(report, shown, dataset, trust).encode(errors="replace"))
-    header = ["rank", "score", "type", "image", "annotation_id", "category", *BOX_COLUMNS, "suggested_category"]
-    header += [*(f"suggested_{column}" for column in BOX_COLUMNS), "loss", "reason"]
-    write_csv(out / "report.csv", header, (_row(rank, proposal) for rank, proposal in enumerate(shown, 1)))
+    if not report.shard and not report.batch:
+        # Finding duplicates reads every image. An audit that needed no images should not start to read them now.
+        duplicates = Duplicates(dataset, group_by) if report.model.needs_images else None
+        trust = assess(dataset, duplicates, report, Assumptions())
 
+    document = {"format_version": REPORT_VERSION, **codec.writer(ReportSchema())(report), "trust": trust}
+    write_atomically(out / "report.json", json.dumps(document).encode())
 
-def box_cells(xyxy: Box | None) -> tuple[float | None, ...]:
-    return (None,) * 4 if xyxy is None else geometry.rounded(geometry.to_xywh(xyxy))
+    proposals = worth_a_look(report)
+    page = _render_page(report, proposals, dataset, trust)
+    write_atomically(out / "report.html", page.encode(errors="replace"))
 
-
-def _row(rank: int, p: Proposal) -> tuple[object, ...]:
-    given, fix = (p.category, *box_cells(p.xyxy)), (p.suggestion.category, *box_cells(p.suggestion.xyxy))
-    return rank, p.score, p.type, p.image, p.annotation_id, *given, *fix, p.loss.total, p.reason
-
-
-def _page(report: Report, shown: list[Proposal], dataset: Dataset, trust: dict[str, Any] | None) -> str:
-    samples = {sample.name: sample for sample in dataset.samples}
-    queues = {type: [rank for rank, proposal in enumerate(shown) if proposal.type == type] for type in ERROR_TYPES}
-    ranks = sorted(rank for queue in queues.values() for rank in queue[:PICTURES_PER_TYPE])
-    pictures = parallel_map(lambda rank: picture(shown[rank], samples[shown[rank].image]), ranks, 4)
-    counts, edges = np.histogram(
-        [proposal.score for proposal in shown], 7, (MIN_SHOWN, 1) if _bounded(report) else None
-    )
-    return render(
-        "report.html",
-        report=report,
-        trust=trust,
-        pairs=trust and pair_pictures(trust, dataset),
-        most=PAIRS_SHOWN,
-        caveats=caveats(report),
-        queues=queues,
-        min_shown=MIN_SHOWN if _bounded(report) else None,
-        charts={
-            "type": [(type.replace("_", " "), len(queue)) for type, queue in queues.items()],
-            "score": [(f"{edges[i]:.1f} to {edges[i + 1]:.1f}", int(counts[i])) for i in reversed(range(len(counts)))],
-            "class": Counter(proposal.category for proposal in shown).most_common(CLASSES_SHOWN),
-        },
-        cards=[(rank + 1, shown[rank], made) for rank, made in zip(ranks, pictures, strict=True)],
-        images=[image for image in report.images[:IMAGES_SHOWN] if image.score >= MIN_SHOWN],
-        findings=sorted(report.findings, key=lambda found: found.severity != "error")[:FINDINGS_SHOWN],
-    )
-
-
-def _bounded(report: Report) -> bool:
-    return report.method in ("calibrated", "uncalibrated")
+    rows = (_csv_row(rank, proposal) for rank, proposal in enumerate(proposals, 1))
+    write_csv(out / "report.csv", _CSV_HEADER, rows)
 
 
 def worth_a_look(report: Report) -> list[Proposal]:
-    return [proposal for proposal in report.proposals if not _bounded(report) or proposal.score >= MIN_SHOWN]
+    """The proposals to show to people: those from MIN_SHOWN up, or all if the scores have no fixed scale."""
+    if not _scores_run_from_0_to_1(report):
+        return list(report.proposals)
+    return [proposal for proposal in report.proposals if proposal.score >= MIN_SHOWN]
 
 
 def caveats(report: Report) -> list[str]:
     """What the audit did not cover, and why its model might mislead."""
-    summary, notes = report.summary, list(report.model.warnings)
+    summary = report.summary
+    notes = []
+    if report.batch:
+        notes.append(report.batch)
+    if summary.images_not_checked:
+        notes.append(
+            f"{summary.images_not_checked:,} of {summary.images:,} images could not be checked; see the findings."
+        )
+    if report.shard:
+        index, count = report.shard
+        notes.append(f"This is shard {index}/{count} of the dataset. `boxaudit merge` joins the shards.")
     if summary.unchecked_classes:
         names = ", ".join(summary.unchecked_classes)
-        notes.insert(0, f"Not checked, because the model does not know or cannot detect them: {names}.")
-    if report.shard:
-        notes.insert(0, "This is shard {}/{} of the dataset. `boxaudit merge` joins the shards.".format(*report.shard))
-    if summary.images_not_checked:
-        notes.insert(
-            0, f"{summary.images_not_checked:,} of {summary.images:,} images could not be checked; see the findings."
-        )
-    return [report.batch, *notes] if report.batch else notes
+        notes.append(f"Not checked, because the model does not know or cannot detect them: {names}.")
+    notes.extend(report.model.warnings)
+    return notes
+
+
+def errors_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity != "error")
+
+
+def box_cells(xyxy: Box | None) -> tuple[float | None, ...]:
+    """The cells of BOX_COLUMNS, which are empty if there is no box."""
+    if xyxy is None:
+        return (None,) * len(BOX_COLUMNS)
+    return geometry.rounded(geometry.to_xywh(xyxy))
+
+
+def _scores_run_from_0_to_1(report: Report) -> bool:
+    return report.method in ("calibrated", "uncalibrated")
+
+
+def _csv_row(rank: int, proposal: Proposal) -> tuple[object, ...]:
+    return (
+        rank,
+        proposal.score,
+        proposal.type,
+        proposal.image,
+        proposal.annotation_id,
+        proposal.category,
+        *box_cells(proposal.xyxy),
+        proposal.suggestion.category,
+        *box_cells(proposal.suggestion.xyxy),
+        proposal.loss.total,
+        proposal.reason,
+    )
+
+
+def _render_page(report: Report, proposals: list[Proposal], dataset: Dataset, trust: dict[str, Any] | None) -> str:
+    # For each error type, the indices of its proposals.
+    queues: dict[ErrorType, list[int]] = {error_type: [] for error_type in ERROR_TYPES}
+    for index, proposal in enumerate(proposals):
+        queues[proposal.type].append(index)
+
+    bounded = _scores_run_from_0_to_1(report)
+    charts = {
+        "type": [(error_type.replace("_", " "), len(queue)) for error_type, queue in queues.items()],
+        "score": _score_histogram(proposals, (MIN_SHOWN, 1) if bounded else None),
+        "class": Counter(proposal.category for proposal in proposals).most_common(CLASSES_SHOWN),
+    }
+    return render(
+        "report.html",
+        report=report,
+        trust=trust,
+        pair_pictures=pair_pictures(trust, dataset) if trust else None,
+        pairs_shown=PAIRS_SHOWN,
+        caveats=caveats(report),
+        queues=queues,
+        min_shown=MIN_SHOWN if bounded else None,
+        charts=charts,
+        cards=_cards(proposals, queues.values(), dataset),
+        images=[image for image in report.images[:IMAGES_SHOWN] if image.score >= MIN_SHOWN],
+        findings=errors_first(report.findings)[:FINDINGS_SHOWN],
+    )
+
+
+def _score_histogram(proposals: list[Proposal], score_range: tuple[float, float] | None) -> list[tuple[str, int]]:
+    """The caption and count of each bar, highest scores first."""
+    counts, edges = np.histogram([proposal.score for proposal in proposals], SCORE_BINS, score_range)
+    return [(f"{edges[i]:.1f} to {edges[i + 1]:.1f}", int(counts[i])) for i in reversed(range(SCORE_BINS))]
+
+
+def _cards(
+    proposals: list[Proposal], queues: Iterable[list[int]], dataset: Dataset
+) -> list[tuple[int, Proposal, Picture | None]]:
+    """The rank (from 1), proposal and picture of those at the top of each queue, in order of rank."""
+    samples = {sample.name: sample for sample in dataset.samples}
+    indices = []
+    for queue in queues:
+        indices += queue[:PICTURES_PER_TYPE]
+
+    def card(index: int) -> tuple[int, Proposal, Picture | None]:
+        proposal = proposals[index]
+        return index + 1, proposal, proposal_picture(proposal, samples[proposal.image])
+
+    return list(parallel_map(card, sorted(indices), PICTURE_THREADS))
