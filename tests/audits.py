@@ -6,25 +6,52 @@ from boxaudit_core.records import Loss, ModelInfo, Proposal, Report, Suggestion,
 
 
 def proposal(sample, position, category=None, xyxy=None, parts=(), score=0.9):
-    """Of the type that the fix implies. With neither class nor box, it removes the label."""
-    if position is None:
-        about, type = (None, None, "missing", score, xyxy, category), None
+    """Propose to give the label at `position` this class or box, or with neither, to remove it.
+
+    If `position` is None, propose a new label.
+    """
+    label = None if position is None else sample.labels[position]
+    if label is None:
+        error_type = "missing"
+    elif category:
+        error_type = "wrong_class"
+        xyxy = xyxy or label.xyxy
+    elif xyxy:
+        error_type = "misplaced"
+        category = label.category
     else:
-        label = sample.labels[position]
-        type = "wrong_class" if category else "misplaced" if xyxy else "spurious"
-        about = label.id, position, type, score, label.xyxy, label.category
-        category, xyxy = (None, None) if type == "spurious" else (category or label.category, xyxy or label.xyxy)
+        error_type = "spurious"
     return Proposal(
-        sample.name, *about, Suggestion(category, xyxy, parts), Loss(1, None, None, 1, 0), f"Why {category}."
+        image=sample.name,
+        annotation_id=label.id if label else None,
+        position=position,
+        type=error_type,
+        score=score,
+        xyxy=label.xyxy if label else xyxy,
+        category=label.category if label else category,
+        suggestion=Suggestion(category=category, xyxy=xyxy, parts=parts),
+        loss=Loss(total=1, rpn_cls=None, rpn_reg=None, roi_cls=1, roi_reg=0),
+        reason=f"Why {category}.",
     )
 
 
 def audit_with(data, out, make_proposals):
+    """Write an audit of `data` into `out`, with the proposals of `make_proposals(samples)`. Return the dataset."""
     files = DatasetFiles(data)
     dataset = files.read()
-    summary, model = Summary(dataset.format, len(dataset.samples), 0, 0, ()), ModelInfo("fitted", (), 3, 0, 0, ())
+    summary = Summary(
+        format=dataset.format, images=len(dataset.samples), images_not_checked=0, annotations=0, unchecked_classes=()
+    )
+    report = Report(
+        dataset="data",
+        method="calibrated",
+        summary=summary,
+        model=ModelInfo(detector="fitted", classes=(), folds=3, images=0, seed=0, warnings=()),
+        proposals=tuple(make_proposals(dataset.samples)),
+        findings=(),
+        images=(),
+    )
     out.mkdir(exist_ok=True)
-    report = Report("data", "calibrated", summary, model, tuple(make_proposals(dataset.samples)), (), ())
     write_report(report, dataset, out)
     files.note_in(out, dataset)
     return dataset

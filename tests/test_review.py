@@ -2,6 +2,7 @@
 
 import json
 import re
+import select
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -20,7 +21,9 @@ from boxaudit_core.statistics import intervals
 from conftest import chromium
 from test_formats import coco, write
 
-CLASS, FILE = "<script>window.ran=1</script>", "<script>window.ran=1<img src=x onerror=ran=1>.jpg"
+# Names that would run as code if the page did not escape them.
+CLASS = "<script>window.ran=1</script>"
+FILE = "<script>window.ran=1<img src=x onerror=ran=1>.jpg"
 BOXES = [[10, 20, 40, 40], [60, 10, 40, 40], [120, 30, 60, 60], [5, 70, 20, 20]]
 
 
@@ -48,6 +51,8 @@ def reviewing(audit):
     command = [sys.executable, "-m", "boxaudit", "review", audit, "--no-browser", "--reviewer", "tester"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
+            has_output, _, _ = select.select([process.stderr], [], [], 90)
+            assert has_output, "The server did not start."
             yield re.fullmatch(r"Reviewing at (\S+)\n", process.stderr.readline())[1], process
         finally:
             process.kill()
@@ -61,7 +66,8 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page, faults = browser.new_page(), []
+    page = browser.new_page()
+    faults = []
     page.on("pageerror", faults.append)
     yield page
     assert not faults and page.evaluate("window.ran") is None
@@ -87,9 +93,9 @@ def choose(page, typed):
 
 
 def on_screen(page, x, y):
-    return page.evaluate(
-        "([x, y]) => (p => [p.x, p.y])(new DOMPoint(x, y).matrixTransform(stage.getScreenCTM()))", [x, y]
-    )
+    """Where a pixel of the image is on the screen."""
+    point = page.evaluate("([x, y]) => new DOMPoint(x, y).matrixTransform(stage.getScreenCTM()).toJSON()", [x, y])
+    return point["x"], point["y"]
 
 
 def drag(page, start, end):
@@ -100,8 +106,8 @@ def drag(page, start, end):
 
 
 def test_review_by_keyboard_reload_apply_and_read_back(page, audit, tmp_path):
-    asked = []
-    page.on("request", lambda request: asked.append(request.url))
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
     with reviewing(audit) as (url, process):
         page.goto(url)
         expect(page.locator("#fix")).to_have_text(f"Change cat to {CLASS}")
@@ -126,18 +132,20 @@ def test_review_by_keyboard_reload_apply_and_read_back(page, audit, tmp_path):
         expect(page.locator("#score")).to_have_text("0.10")
         # A decision that cannot be saved does not move the page on.
         process.kill()
-        process.wait()
+        process.wait(30)
         press(page, "a")
         expect(page.locator("#problem")).to_contain_text("not saved")
         expect(page.locator("#score")).to_have_text("0.10")
-    assert all(address.startswith((url, "data:")) for address in asked)
+    assert all(address.startswith((url, "data:")) for address in requested)
 
     assert {(d.by, d.at[:2]) for d in decisions.read_decisions(audit / decisions.FILE)} == {("tester", "20")}
     boxaudit.apply(audit, out=tmp_path / "fixed")
     labels = read_dataset(tmp_path / "fixed").samples[0].labels
-    assert [(one.id, one.category) for one in labels] == [(0, CLASS), (1, "cat"), (2, "dog"), (3, "cat"), (4, "dog")]
+    ids_and_classes = [(label.id, label.category) for label in labels]
+    assert ids_and_classes == [(0, CLASS), (1, "cat"), (2, "dog"), (3, "cat"), (4, "dog")]
     assert labels[2].xyxy + labels[4].xyxy == pytest.approx((110, 20, 170, 85, 100, 85, 115, 98), abs=0.5)
-    assert boxaudit.evaluate(audit)["reviewed"][str(audit)] | {"errors": 0} == {"k": 4, "precision": 0.5, "errors": 0}
+    reviewed = boxaudit.evaluate(audit)["reviewed"][str(audit)]
+    assert reviewed | {"errors": 0} == {"k": 4, "precision": 0.5, "errors": 0}
 
 
 def test_the_random_sample_shows_no_suggestion_and_gives_an_error_rate(page, audit):
@@ -201,11 +209,15 @@ def test_decisions_survive_a_torn_write_a_new_audit_and_their_own_fixes(audit, t
 
 @pytest.mark.parametrize(("images", "clumped"), [(10, False), (10, True), (60, False), (60, True)])
 def test_the_interval_covers_the_true_rate_even_when_errors_come_in_clumps(images, clumped):
-    rng, covered = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    covered = []
+    widths = []
     for _ in range(500):
         labels = rng.integers(1, 20, images)
-        errors = rng.binomial(labels, rng.choice([0.01, 0.41], images, p=[0.9, 0.1]) if clumped else 0.05)
-        found = intervals.estimate(list(zip(labels, errors, strict=True)))
-        covered.append((found.low <= 0.05 <= found.high, found.high - found.low))
-    share, width = np.mean(covered, axis=0)
-    assert share >= 0.93 and width < 1.3 / images**0.5
+        error_rate = rng.choice([0.01, 0.41], images, p=[0.9, 0.1]) if clumped else 0.05
+        errors = rng.binomial(labels, error_rate)
+        estimate = intervals.estimate(list(zip(labels, errors, strict=True)))
+        covered.append(estimate.low <= 0.05 <= estimate.high)
+        widths.append(estimate.high - estimate.low)
+    assert np.mean(covered) >= 0.93
+    assert np.mean(widths) < 1.3 / images**0.5

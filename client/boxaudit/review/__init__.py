@@ -1,1 +1,1 @@
-"""`review`: a page on loopback for deciding on an audit's proposals."""
+"""`review`: a local web page for deciding on an audit's proposals."""

@@ -4,13 +4,32 @@ import { chooseClass } from "./chooser.js";
 import { $, describeFix, showCase, showProblem, showTally } from "./panel.js";
 import { Stage } from "./stage.js";
 
-const MIN_SHOWN = 0.3, PREFETCHED = 2;
-const filters = $("filters").elements;
-const stage = new Stage($("stage"), $("map"), { edited: show, drawn: (box) => act(() => draw(box)), picked: (label) => act(() => pick(label)) });
-// `focus` is the fix being made: { rank, label, category, boxes }, where rank is null for the reviewer's own.
-let overview, blind = false, proposal = null, scene = null, focus = null, lastDrawn = null, busy = false;
+// Where the score filter starts, if the scores are probabilities.
+const MIN_SHOWN = 0.3;
+// How many of the next proposals' pictures are loaded in advance.
+const PREFETCHED = 2;
 
-async function ask(path, body) {
+const filters = $("filters").elements;
+const stage = new Stage($("stage"), $("map"), {
+  edited: show,
+  drawn: (box) => act(() => addLabel(box)),
+  picked: (label) => act(() => editLabel(label)),
+});
+
+// Every proposal's type, class, score and verdict, from the server.
+let overview;
+// True in the random sample, where no proposal is shown.
+let blind = false;
+let proposal = null;
+// The image on show: { index, name, size, labels, fixes }.
+let image = null;
+// The fix being made: { rank, label, decision, category, boxes }. `rank` is null for the reviewer's own edit.
+let focus = null;
+let lastDrawnClass = null;
+let busy = false;
+
+/** GETs `path`, or POSTs `body` to it, and resolves to the reply. */
+async function request(path, body) {
   const options = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   const response = await fetch(path, options).catch(() => {
     throw new Error("boxaudit review is not running, so that was not saved. Start it again, and open the new address.");
@@ -20,150 +39,195 @@ async function ask(path, body) {
   return reply;
 }
 
-/** One at a time. A key that comes meanwhile is dropped, since it would decide on something not yet seen. */
+function setBusy(value) {
+  busy = value;
+  document.body.ariaBusy = value;
+}
+
+/** Runs one action at a time. A key pressed meanwhile is dropped, since it would decide on something not yet seen. */
 async function act(action) {
   if (busy) return;
-  document.body.ariaBusy = busy = true;
+  setBusy(true);
   try {
     showProblem(null);
     await action();
   } catch (error) {
     showProblem(error.message);
   }
-  document.body.ariaBusy = busy = false;
+  setBusy(false);
 }
 
+/** The ranks of the proposals that pass the filters. */
 function queue() {
-  const [type, category, verdict] = [filters.type.value, filters.category.value, filters.verdict.value];
-  const least = Number(filters.score.value), ranks = [];
-  for (let rank = 0; rank < overview.score.length && overview.score[rank] >= least; rank++) {
-    if ((!type || overview.type[rank] === +type) && (!category || overview.category[rank] === +category) &&
-        (!verdict || (overview.verdicts[rank] ?? "none") === verdict)) ranks.push(rank);
+  const type = filters.type.value;
+  const category = filters.category.value;
+  const verdict = filters.verdict.value;
+  const minScore = Number(filters.score.value);
+  const ranks = [];
+  for (let rank = 0; rank < overview.score.length && overview.score[rank] >= minScore; rank++) {
+    if (type && overview.type[rank] !== Number(type)) continue;
+    if (category && overview.category[rank] !== Number(category)) continue;
+    if (verdict && (overview.verdicts[rank] ?? "none") !== verdict) continue;
+    ranks.push(rank);
   }
   return ranks;
 }
 
 function show() {
-  const ranks = blind ? [] : queue(), open = ranks.filter((rank) => !overview.verdicts[rank]);
-  $("progress").textContent = `${proposal ? `No. ${(proposal.rank + 1).toLocaleString()}, ` : ""}${ranks.length.toLocaleString()} in this list`;
-  showTally(overview.tally, blind, overview.calibrated ? open.reduce((sum, rank) => sum + overview.score[rank], 0) : null);
-  showCase(scene, focus, proposal);
-  $("empty").hidden = Boolean(scene);
-  $("empty").textContent = blind ? "Every image has been checked." : "Nothing is left in this list. Change the filters, or write the fixes with boxaudit apply.";
-  if (scene) stage.show(scene, focus);
+  const ranks = blind ? [] : queue();
+  const number = proposal ? `No. ${(proposal.rank + 1).toLocaleString()}, ` : "";
+  $("progress").textContent = `${number}${ranks.length.toLocaleString()} in this list`;
+
+  const undecided = ranks.filter((rank) => !overview.verdicts[rank]);
+  const expectedErrors = overview.calibrated ? undecided.reduce((sum, rank) => sum + overview.score[rank], 0) : null;
+  showTally(overview.tally, blind, expectedErrors);
+  showCase(image, focus, proposal);
+
+  $("empty").hidden = Boolean(image);
+  $("empty").textContent = blind
+    ? "Every image has been checked."
+    : "Nothing is left in this list. Change the filters, or write the fixes with boxaudit apply.";
+  if (image) stage.show(image, focus);
 }
 
+/** Drops the reviewer's unsaved edit. */
 function resetFocus() {
-  const label = proposal && scene.labels.find((one) => one.position === proposal.position);
-  focus = proposal && { rank: proposal.rank, label, decision: proposal.decision, ...structuredClone(proposal.fix) };
+  if (!proposal) {
+    focus = null;
+    return;
+  }
+  const label = image.labels.find(({ position }) => position === proposal.position);
+  focus = { rank: proposal.rank, label, decision: proposal.decision, ...structuredClone(proposal.fix) };
 }
 
-async function enter(nextProposal, nextScene, reframe) {
-  if (nextScene) await stage.load(nextScene).catch(() => showProblem(`${nextScene.name} cannot be shown.`));
-  [proposal, scene] = [nextProposal, nextScene];
+async function moveTo(nextProposal, nextImage, reframe) {
+  if (nextImage) await stage.load(nextImage).catch(() => showProblem(`${nextImage.name} cannot be shown.`));
+  proposal = nextProposal;
+  image = nextImage;
   resetFocus();
   show();
-  if (scene && reframe) stage.frame(blind);
+  if (image && reframe) stage.frame(blind);
 }
 
-async function open(rank, reframe = true) {
-  const next = rank === undefined ? null : await ask(`proposal/${rank}`);
-  await enter(next, next?.scene ?? null, reframe);
-  for (const later of queue().filter((one) => one > rank).slice(0, PREFETCHED)) {
-    ask(`proposal/${later}`).then((one) => stage.load(one.scene)).catch(() => {});
+/** An undefined `rank` shows that the list is empty. */
+async function openProposal(rank, reframe = true) {
+  const next = rank === undefined ? null : await request(`proposal/${rank}`);
+  await moveTo(next, next?.labelled_image ?? null, reframe);
+  const laterRanks = queue().filter((other) => other > rank);
+  for (const later of laterRanks.slice(0, PREFETCHED)) {
+    request(`proposal/${later}`).then((reply) => stage.load(reply.labelled_image)).catch(() => {});
   }
 }
 
 async function openSample() {
-  const next = (await ask("sample")).scene;
-  await enter(null, next, next?.image !== scene?.image || !stage.whole);
+  const next = (await request("sample")).labelled_image;
+  const reframe = next?.index !== image?.index || !stage.whole;
+  await moveTo(null, next, reframe);
 }
 
-function step(direction) {
-  const ranks = queue(), here = proposal?.rank ?? -1;
-  const next = direction > 0 ? ranks.find((rank) => rank > here) : previous(here);
-  return next === undefined ? undefined : open(next);
+/** Moves forwards (1) or backwards (-1) without deciding. */
+async function skip(direction) {
+  if (blind) return;
+  const current = proposal?.rank ?? -1;
+  const next = direction > 0 ? queue().find((rank) => rank > current) : previousRank(current);
+  if (next !== undefined) await openProposal(next);
 }
 
-/** Going back passes through what was just decided, whatever the list holds now. */
-function previous(here) {
+/** Going back also visits decided proposals, which have dropped out of the "to review" list. */
+function previousRank(current) {
   const listed = new Set(queue());
-  for (let rank = (here < 0 ? overview.score.length : here) - 1; rank >= 0; rank--) {
+  const start = current < 0 ? overview.score.length : current;
+  for (let rank = start - 1; rank >= 0; rank--) {
     if (listed.has(rank) || (filters.verdict.value === "none" && overview.verdicts[rank])) return rank;
   }
 }
 
 async function save(path, body) {
-  const reply = await ask(path, { blind, ...body });
+  const reply = await request(path, { blind, ...body });
   Object.assign(overview.verdicts, reply.verdicts);
   overview.tally = reply.tally;
   return reply;
 }
 
 async function decide(verdict) {
-  if (!focus || (focus.rank === null && verdict !== "accept")) return;
-  if (verdict === "accept" && !describeFix(focus)) throw new Error("That would leave the label as it is.");
+  if (!focus) return;
   const { rank, label, category, boxes } = focus;
-  await save("decide", { verdict, rank, image: scene.image, position: label?.position, fix: { category, boxes } });
+  const isOwnEdit = rank === null;
+  if (isOwnEdit && verdict !== "accept") return;
+  if (verdict === "accept" && !describeFix(focus)) throw new Error("That would leave the label as it is.");
+  await save("decide", { verdict, rank, image: image.index, position: label?.position, fix: { category, boxes } });
   if (blind) return openSample();
-  if (rank === null) return open(proposal.rank, false);
+  if (isOwnEdit) return openProposal(proposal.rank, false);
+  // At the end of the list, start again with what was skipped.
   const ranks = queue();
-  await open(ranks.find((one) => one > rank) ?? ranks.find((one) => one !== rank));
+  await openProposal(ranks.find((other) => other > rank) ?? ranks.find((other) => other !== rank));
 }
 
 async function imageDone() {
-  if (!blind || !scene) return;
+  if (!blind || !image) return;
   if (focus && describeFix(focus)) throw new Error("Save your edit with A, or drop it with Esc.");
-  await save("decide", { verdict: "checked", image: scene.image });
+  await save("decide", { verdict: "checked", image: image.index });
   await openSample();
 }
 
 async function undo() {
+  // `rank` is null if the decision was not about a proposal.
   const { rank } = await save("undo", {});
-  await (blind ? openSample() : open(rank ?? proposal?.rank ?? queue()[0], rank !== null || !proposal));
+  if (blind) return openSample();
+  const reframe = rank !== null || !proposal;
+  await openProposal(rank ?? proposal?.rank ?? queue()[0], reframe);
 }
 
 async function changeClass() {
-  const category = focus && await chooseClass($("chooser"), overview.classes, focus.category);
+  if (!focus) return;
+  const category = await chooseClass($("chooser"), overview.classes, focus.category);
   if (!category) return;
-  Object.assign(focus, { category, boxes: focus.boxes.length ? focus.boxes : [[...focus.label.xyxy]] });
+  focus.category = category;
+  if (!focus.boxes.length) focus.boxes = [[...focus.label.xyxy]];
   show();
 }
 
-function remove() {
+function toggleRemoval() {
   if (!focus?.label) return;
   focus.boxes = focus.boxes.length ? [] : [[...focus.label.xyxy]];
   show();
 }
 
-async function draw(box) {
-  const before = focus;
-  focus = { rank: null, label: null, category: lastDrawn ?? before?.category ?? overview.classes[0], boxes: [box] };
+async function addLabel(box) {
+  const previousFocus = focus;
+  const likelyClass = lastDrawnClass ?? previousFocus?.category ?? overview.classes[0];
+  focus = { rank: null, label: null, category: likelyClass, boxes: [box] };
   show();
-  const category = await chooseClass($("chooser"), overview.classes, focus.category);
+  const category = await chooseClass($("chooser"), overview.classes, likelyClass);
   if (category) {
-    focus.category = lastDrawn = category;
+    focus.category = category;
+    lastDrawnClass = category;
     return decide("accept");
   }
-  focus = before;
+  focus = previousFocus;
   show();
 }
 
-function pick(label) {
-  if (label.position === proposal?.position) resetFocus();
-  else {
-    const fix = scene.fixes.findLast((one) => one.position === label.position);
-    focus = { rank: null, label, decision: fix, category: (fix ?? label).category, boxes: structuredClone(fix?.boxes ?? [label.xyxy]) };
+function editLabel(label) {
+  if (label.position === proposal?.position) {
+    resetFocus();
+  } else {
+    const fix = image.fixes.findLast(({ position }) => position === label.position);
+    const boxes = structuredClone(fix?.boxes ?? [label.xyxy]);
+    focus = { rank: null, label, decision: fix, category: (fix ?? label).category, boxes };
   }
   show();
 }
 
-function setMode(sample) {
-  blind = sample;
+function setMode(isSample) {
+  blind = isSample;
   document.body.classList.toggle("blind", blind);
-  [$("mode-proposals").ariaPressed, $("mode-sample").ariaPressed] = [!blind, blind];
-  history.replaceState(null, "", `#${new URLSearchParams([...new FormData($("filters")), ["sample", blind || ""]])}`);
-  return blind ? openSample() : open(queue()[0]);
+  $("mode-proposals").ariaPressed = !blind;
+  $("mode-sample").ariaPressed = blind;
+  // The address keeps the mode and the filters, so that they survive a reload.
+  const settings = new URLSearchParams([...new FormData($("filters")), ["sample", blind || ""]]);
+  history.replaceState(null, "", `#${settings}`);
+  return blind ? openSample() : openProposal(queue()[0]);
 }
 
 const KEYS = {
@@ -173,20 +237,27 @@ const KEYS = {
   d: imageDone,
   z: undo,
   c: changeClass,
-  x: remove,
-  arrowright: () => blind || step(1),
-  arrowleft: () => blind || step(-1),
-  escape: () => { resetFocus(); show(); },
-  f: () => scene && stage.frame(!stage.whole),
+  x: toggleRemoval,
+  arrowright: () => skip(1),
+  arrowleft: () => skip(-1),
+  escape: () => {
+    resetFocus();
+    show();
+  },
+  f: () => {
+    if (image) stage.frame(!stage.whole);
+  },
   b: () => $("stage").classList.toggle("bright"),
   h: () => $("stage").classList.add("bare"),
 };
 
 addEventListener("keydown", (event) => {
-  const key = event.key.toLowerCase(), action = KEYS[key];
-  const modified = event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z");
+  const key = event.key.toLowerCase();
+  const action = KEYS[key];
+  const isBrowserShortcut = event.altKey || ((event.ctrlKey || event.metaKey) && key !== "z");
+  if (!action || isBrowserShortcut || event.target.matches("input, select")) return;
   // A key that is held down may skip, but never decides.
-  if (!action || modified || event.target.matches("input, select") || (event.repeat && !key.startsWith("arrow"))) return;
+  if (event.repeat && !key.startsWith("arrow")) return;
   event.preventDefault();
   act(action);
 });
@@ -201,13 +272,15 @@ $("filters").onchange = (event) => {
 };
 
 act(async () => {
-  overview = await ask("overview");
+  overview = await request("overview");
   $("dataset").textContent = overview.dataset;
   document.title = `${overview.dataset}: boxaudit review`;
   filters.type.append(...overview.types.map((name, index) => new Option(name.replace("_", " "), index)));
   filters.category.append(...overview.classes.map((name, index) => new Option(name, index)));
   filters.score.value = overview.calibrated ? MIN_SHOWN : 0;
-  const kept = new URLSearchParams(location.hash.slice(1));
-  for (const [name, value] of kept) if (filters[name]) filters[name].value = value;
-  await setMode(Boolean(kept.get("sample")));
+  const settings = new URLSearchParams(location.hash.slice(1));
+  for (const [name, value] of settings) {
+    if (filters[name]) filters[name].value = value;
+  }
+  await setMode(Boolean(settings.get("sample")));
 });

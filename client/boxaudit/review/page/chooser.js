@@ -1,43 +1,61 @@
 // Picking a class by typing part of its name.
 
-const SHOWN = 12;
+const MAX_LISTED = 12;
 
-/** Resolves to a class, or to null if the reviewer backs out. `first` leads the list. */
-export function chooseClass(form, classes, first) {
-  const input = form.querySelector("input"), list = form.querySelector("ul");
-  const listening = new AbortController(), options = { signal: listening.signal };
-  let matches = [], selected = 0;
+/** The classes that contain `typed`: an exact match first, then by how early it comes. `preferred` wins a tie. */
+function matchingClasses(classes, typed, preferred) {
+  function sortKey(name) {
+    if (name.toLowerCase() === typed) return -1;
+    const tieBreak = name === preferred ? 0 : 0.5;
+    return name.toLowerCase().indexOf(typed) + tieBreak;
+  }
+  const matches = classes.filter((name) => name.toLowerCase().includes(typed));
+  return matches.sort((a, b) => sortKey(a) - sortKey(b)).slice(0, MAX_LISTED);
+}
 
-  function update() {
-    const typed = input.value.trim().toLowerCase();
-    const rank = (name) => (name.toLowerCase() === typed ? 0 : 2 + name.toLowerCase().indexOf(typed) - (name === first) / 2);
-    matches = classes.filter((name) => name.toLowerCase().includes(typed)).sort((a, b) => rank(a) - rank(b)).slice(0, SHOWN);
-    selected = Math.min(Math.max(selected, 0), matches.length - 1);
-    list.replaceChildren(...matches.map((name, index) =>
-      Object.assign(document.createElement("li"), { textContent: name, ariaSelected: index === selected })));
+/** Resolves to a class, or to null if the reviewer backs out. `preferred` leads the list. */
+export function chooseClass(form, classes, preferred) {
+  const input = form.querySelector("input");
+  const list = form.querySelector("ul");
+  const listeners = new AbortController();
+  const options = { signal: listeners.signal };
+  let matches = [];
+  let selected = 0;
+
+  /** Lists the matches, and selects the one nearest to `index`. */
+  function update(index) {
+    matches = matchingClasses(classes, input.value.trim().toLowerCase(), preferred);
+    selected = Math.min(Math.max(index, 0), matches.length - 1);
+    list.replaceChildren(...matches.map((name, row) =>
+      Object.assign(document.createElement("li"), { textContent: name, ariaSelected: row === selected })));
   }
 
   return new Promise((resolve) => {
-    const finish = (name) => {
-      listening.abort();
+    function finish(name) {
+      listeners.abort();
       input.blur();
       form.hidden = true;
       resolve(name);
-    };
-    input.addEventListener("input", () => { selected = 0; update(); }, options);
+    }
+
+    input.addEventListener("input", () => update(0), options);
     input.addEventListener("blur", () => finish(null), options);
-    list.addEventListener("pointerdown", (event) => finish(matches[[...list.children].indexOf(event.target)] ?? null), options);
+    list.addEventListener("pointerdown", (event) => {
+      const row = [...list.children].indexOf(event.target);
+      finish(matches[row] ?? null);
+    }, options);
     input.addEventListener("keydown", (event) => {
       event.stopPropagation();
       if (!["Enter", "Escape", "ArrowDown", "ArrowUp"].includes(event.key)) return;
       event.preventDefault();
       if (event.key === "Escape") finish(null);
-      else if (event.key === "Enter") matches.length && finish(matches[selected]);
-      else { selected += event.key === "ArrowDown" ? 1 : -1; update(); }
+      if (event.key === "Enter" && matches.length) finish(matches[selected]);
+      if (event.key === "ArrowDown") update(selected + 1);
+      if (event.key === "ArrowUp") update(selected - 1);
     }, options);
     input.value = "";
     form.hidden = false;
-    update();
+    update(0);
     input.focus();
   });
 }

@@ -1,52 +1,85 @@
-// The words beside the picture. Everything goes in as text.
+// The words beside the picture. Everything is set as text, so a class or file name cannot become markup.
+
+const VERDICTS = { accept: "Accepted", reject: "Rejected", unsure: "Marked unsure" };
+// In pixels. Boxes are rounded to hundredths, so a smaller difference is not a move.
+const MIN_MOVE = 0.011;
 
 export const $ = (id) => document.getElementById(id);
-const say = (id, text) => { $(id).textContent = text; };
 const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)} %`;
-const VERDICTS = { accept: "Accepted", reject: "Rejected", unsure: "Marked unsure" };
 
+function setText(id, text) {
+  $(id).textContent = text;
+}
+
+/** What a fix would do, in words. Empty if it would change nothing. */
 export function describeFix({ label, category, boxes }) {
   if (!label) return `Add ${category}`;
   if (!boxes.length) return "Remove the label";
-  const moved = boxes[0].some((value, i) => Math.abs(value - label.xyxy[i]) > 0.011);
-  const steps = [
-    category !== label.category && `change ${label.category} to ${category}`,
-    boxes.length > 1 ? `split it into ${boxes.length} boxes` : moved && "move the box",
-  ].filter(Boolean).join(", and ");
-  return steps && steps[0].toUpperCase() + steps.slice(1);
+  const moved = boxes[0].some((value, i) => Math.abs(value - label.xyxy[i]) > MIN_MOVE);
+  const steps = [];
+  if (category !== label.category) steps.push(`change ${label.category} to ${category}`);
+  if (boxes.length > 1) steps.push(`split it into ${boxes.length} boxes`);
+  else if (moved) steps.push("move the box");
+  const sentence = steps.join(", and ");
+  return sentence.charAt(0).toUpperCase() + sentence.slice(1);
 }
 
-export function showCase(scene, focus, proposal) {
-  const proposed = Boolean(focus) && focus.rank !== null, decision = proposed && proposal.decision;
-  say("type", proposed ? proposal.type.replace("_", " ") : focus ? "your edit" : scene ? "any errors?" : "");
-  say("score", proposed ? proposal.score.toFixed(2) : "");
-  const blind = scene ? "Fix every wrong label, and draw every missing one. Then press D." : "";
-  say("reason", proposed ? proposal.reason : focus ? "A saves it, and Esc drops it." : blind);
-  say("fix", focus ? describeFix(focus) || "Drag the box, or press C or X." : "");
-  say("verdict", decision ? `${VERDICTS[decision.verdict]} by ${decision.by}` : "");
-  say("accept-text", proposed ? "Accept" : "Save");
-  say("where", scene ? scene.name + (proposed && proposal.annotation_id !== null ? `, label ${proposal.annotation_id}` : "") : "");
-  const terms = Object.entries(proposed ? proposal.loss : {}).filter(([, value]) => value !== null);
+function headingAndReason(image, focus, proposal) {
+  if (proposal) return [proposal.type.replace("_", " "), proposal.reason];
+  if (focus) return ["your edit", "A saves it, and Esc drops it."];
+  if (image) return ["any errors?", "Fix every wrong label, and draw every missing one. Then press D."];
+  return ["", ""];
+}
+
+/** Says what is being decided: a proposal, the reviewer's own edit, or an image of the random sample. */
+export function showCase(image, focus, openProposal) {
+  const proposal = focus && focus.rank !== null ? openProposal : null;
+  const decision = proposal?.decision;
+  const [heading, reason] = headingAndReason(image, focus, proposal);
+  const labelId = proposal && proposal.annotation_id !== null ? `, label ${proposal.annotation_id}` : "";
+  setText("type", heading);
+  setText("score", proposal ? proposal.score.toFixed(2) : "");
+  setText("reason", reason);
+  setText("fix", focus ? describeFix(focus) || "Drag the box, or press C or X." : "");
+  setText("verdict", decision ? `${VERDICTS[decision.verdict]} by ${decision.by}` : "");
+  setText("accept-text", proposal ? "Accept" : "Save");
+  setText("where", image ? image.name + labelId : "");
+  showLoss(proposal?.loss ?? {});
+}
+
+function showLoss(loss) {
+  const cell = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
   $("loss").replaceChildren();
-  for (const [tag, text] of [["th", ([name]) => name.replace("total", "loss")], ["td", ([, value]) => value.toFixed(2)]]) {
-    $("loss").insertRow().append(...terms.map((term) => Object.assign(document.createElement(tag), { textContent: text(term) })));
+  const names = $("loss").insertRow();
+  const values = $("loss").insertRow();
+  for (const [name, value] of Object.entries(loss)) {
+    if (value === null) continue;
+    names.append(cell("th", name.replace("total", "loss")));
+    values.append(cell("td", value.toFixed(2)));
   }
 }
 
-export function showTally({ all, recent, sample }, blind, expected) {
+function describePrecision({ accept = 0, reject = 0, unsure = 0 }) {
+  const total = accept + reject + unsure;
+  return total ? `${percent(accept / total)} (${accept} of ${total})` : "none yet";
+}
+
+/** `expectedErrors` is how many real errors the list still holds, or null if the scores are not probabilities. */
+export function showTally({ all, recent, sample }, blind, expectedErrors) {
   if (blind) {
-    say("progress", `${sample?.images ?? 0} images checked`);
-    say("tally", !sample ? "" : `Error rate ${percent(sample.rate, 1)}: ${sample.errors} of ${sample.labels} labels.
+    setText("progress", `${sample?.images ?? 0} images checked`);
+    setText("tally", !sample ? "" : `Error rate ${percent(sample.rate, 1)}: ${sample.errors} of ${sample.labels} labels.
       95 % interval: ${percent(sample.low, 1)} to ${percent(sample.high, 1)}.`);
     return;
   }
-  const precision = ({ accept = 0, reject = 0, unsure = 0 }) =>
-    accept + reject + unsure ? `${percent(accept / (accept + reject + unsure))} (${accept} of ${accept + reject + unsure})` : "none yet";
-  const left = expected === null ? "" : `\nThe model expects ${Math.round(expected).toLocaleString()} more in this list.`;
-  say("tally", `Real errors so far: ${precision(all)}\nLately: ${precision(recent)}${left}`);
+  const lines = [`Real errors so far: ${describePrecision(all)}`, `Lately: ${describePrecision(recent)}`];
+  if (expectedErrors !== null) {
+    lines.push(`The model expects ${Math.round(expectedErrors).toLocaleString()} more in this list.`);
+  }
+  setText("tally", lines.join("\n"));
 }
 
 export function showProblem(text) {
-  say("problem", text ?? "");
+  setText("problem", text ?? "");
   $("problem").hidden = !text;
 }
