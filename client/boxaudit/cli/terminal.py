@@ -1,174 +1,265 @@
-"""Short summaries for a terminal or a log. No line starts with a user's text."""
+"""Short summaries for a terminal or a log.
 
+No line starts with a user's text, which a CI runner could take for a command.
+"""
+
+import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from boxaudit.reports.report import caveats, worth_a_look
+from boxaudit.reports.report import caveats, errors_first, worth_a_look
 from boxaudit_core.records import ERROR_TYPES, Finding, ModelInfo, Report, Truth
 from boxaudit_core.runtime.progress import counted, printable
 
 if TYPE_CHECKING:
     from boxaudit.datasets.applying import Applied
 
-TOP_PROPOSALS, TOP_FINDINGS, TOP_CHANGES = 5, 10, 50
+MAX_PROPOSALS = 5
+MAX_CONFUSIONS = 5
+MAX_CHANGES = 50
+# For each list in a dataset's description.
+MAX_ROWS = 10
+
+
+def show(lines: Iterable[str]) -> None:
+    """Print the lines, with control characters escaped."""
+    print("\n".join(map(printable, lines)))
+
+
+def show_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=1))
 
 
 def show_report(report: Report, out: Path) -> None:
     summary = report.summary
     lines = [f"Checked {summary.images - summary.images_not_checked:,} images with {summary.annotations:,} labels."]
     if estimates := report.estimated_errors:
-        by_type = ", ".join(f"{count:,.0f} {type}" for type, count in estimates.items())
+        by_type = ", ".join(f"{count:,.0f} {error_type}" for error_type, count in estimates.items())
         lines.append(f"The model's estimate of the errors it can see: {by_type}.")
-    if shown := worth_a_look(report)[:TOP_PROPOSALS]:
-        lines += ["Most suspect:", *(f"  {p.score:5.2f}  {p.type:<11}  {p.image}: {p.reason}" for p in shown)]
-    else:
-        lines.append("No label stands out as wrong.")
-    lines.append(_tally(report.findings))
-    lines += [f"Note: {caveat}" for caveat in caveats(report)]
-    show([*lines, f"Report: {out / 'report.html'}", *([] if report.shard else [f"Next: boxaudit review {out}"])])
+
+    top_proposals = worth_a_look(report)[:MAX_PROPOSALS]
+    lines.append("Most suspect:" if top_proposals else "No label stands out as wrong.")
+    for proposal in top_proposals:
+        lines.append(f"  {proposal.score:5.2f}  {proposal.type:<11}  {proposal.image}: {proposal.reason}")
+
+    lines.append(_findings_total(report.findings))
+    lines += _notes(caveats(report))
+    lines.append(f"Report: {out / 'report.html'}")
+    if not report.shard:
+        lines.append(f"Next: boxaudit review {out}")
+    show(lines)
 
 
 def show_model(model: ModelInfo, out: Path) -> None:
-    lines = [f"Fitted on {model.images:,} images.", "   AP50   labels  class"] if model.calibrated else []
-    for c in (c for c in model.classes if c.ap50 is not None):
-        lines.append(f"  {c.ap50:5.2f} {c.labels:8,}  {c.name}{'' if c.checked else ' (unchecked)'}")
-    show([*lines, *(f"Note: {warning}" for warning in model.warnings), f"Model: {out}"])
+    lines = []
+    if model.calibrated:
+        lines.append(f"Fitted on {model.images:,} images.")
+        lines.append("   AP50   labels  class")
+    for quality in model.classes:
+        if quality.ap50 is not None:
+            remark = "" if quality.checked else " (unchecked)"
+            lines.append(f"  {quality.ap50:5.2f} {quality.labels:8,}  {quality.name}{remark}")
+    lines += _notes(model.warnings)
+    lines.append(f"Model: {out}")
+    show(lines)
 
 
 def show_description(description: dict[str, Any]) -> None:
-    findings, groups = [Finding(**found) for found in description["findings"]], description["near_duplicates"]
-    lines = ["Read as {format}: {images:,} images, {annotations:,} labels.".format(**description)]
+    findings = [Finding(**finding) for finding in description["findings"]]
+    show(
+        [
+            *_contents_lines(description),
+            *_findings_lines(findings),
+            *_leakage_lines(description["leakage"]),
+            *_conflict_lines(description["conflicting_duplicates"]),
+            *_sample_size_lines(description["sample_size"]),
+            *_class_noise_lines(description["class_noise"]),
+            *_slice_lines(description["slices"]),
+            *_confusion_lines(description["confusions"]),
+        ]
+    )
+
+
+def _contents_lines(description: dict[str, Any]) -> Iterator[str]:
+    yield "Read as {format}: {images:,} images, {annotations:,} labels.".format(**description)
     for title, key in (("Classes", "classes"), ("Splits", "splits"), ("Also", "counts")):
         if description[key]:
-            lines.append(f"{title}: " + ", ".join(f"{name} {count:,}" for name, count in description[key].items()))
+            yield f"{title}: " + ", ".join(f"{name} {count:,}" for name, count in description[key].items())
+    groups = description["near_duplicates"]
     example = f", such as {' and '.join(groups[0][:2])}" if groups else ""
-    lines += [
-        f"Near-duplicates: {sum(map(len, groups)):,} images in {counted(len(groups), 'group')}{example}.",
-        _tally(findings),
-    ]
-    for found in sorted(findings, key=lambda found: found.severity != "error")[:TOP_FINDINGS]:
-        where = ", ".join(filter(None, (found.file, found.place) if found.place else (found.image or found.file,)))
-        lines.append(f"  {found.severity} {found.code}: {where}: {found.message}")
-    if len(findings) > TOP_FINDINGS:
-        lines.append(f"  and {len(findings) - TOP_FINDINGS:,} more; --json lists them all.")
-    show([*lines, *_about_duplicates(description), *_about_numbers(description)])
+    yield f"Near-duplicates: {sum(map(len, groups)):,} images in {counted(len(groups), 'group')}{example}."
 
 
-def _about_duplicates(trust: dict[str, Any]) -> Iterator[str]:
-    if leaks := trust["leakage"]:
-        held_out = sum(len(names) for leak in leaks for split, names in leak["splits"].items() if split != "train")
-        yield f"Leakage: {len(leaks):,} groups span splits, with {held_out:,} held-out images. See `boxaudit split`."
-        for leak in leaks[:TOP_FINDINGS]:
-            counts = ", ".join(f"{len(names):,} {split}" for split, names in leak["splits"].items())
-            yield f"  group of {counts}: {leak['why']}: {' and '.join(leak['pair'])}"
-        yield from [f"  and {len(leaks) - TOP_FINDINGS:,} more; --out shows their pictures."] * (
-            len(leaks) > TOP_FINDINGS
-        )
-    if conflicts := trust["conflicting_duplicates"]:
+def _findings_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    yield _findings_total(findings)
+    for finding in errors_first(findings)[:MAX_ROWS]:
+        if finding.place:
+            where = _join_present(", ", finding.file, finding.place)
+        else:
+            where = finding.image or finding.file or ""
+        yield f"  {finding.severity} {finding.code}: {where}: {finding.message}"
+    if len(findings) > MAX_ROWS:
+        yield f"  and {len(findings) - MAX_ROWS:,} more; --json lists them all."
+
+
+def _leakage_lines(leaks: list[dict[str, Any]] | None) -> Iterator[str]:
+    if not leaks:
+        return
+    held_out = 0
+    for leak in leaks:
+        held_out += sum(len(names) for split, names in leak["splits"].items() if split != "train")
+    yield f"Leakage: {len(leaks):,} groups span splits, with {held_out:,} held-out images. See `boxaudit split`."
+    for leak in leaks[:MAX_ROWS]:
+        counts = _count_list({split: len(names) for split, names in leak["splits"].items()})
+        yield f"  group of {counts}: {leak['why']}: {' and '.join(leak['pair'])}"
+    if len(leaks) > MAX_ROWS:
+        yield f"  and {len(leaks) - MAX_ROWS:,} more; --out shows their pictures."
+
+
+def _conflict_lines(conflicts: list[dict[str, Any]] | None) -> Iterator[str]:
+    if conflicts:
         example = " and ".join(conflicts[0]["pair"])
         yield f"Copies whose labels disagree: {counted(len(conflicts), 'pair')}, such as {example}."
 
 
-def _about_numbers(trust: dict[str, Any]) -> Iterator[str]:
-    size = trust["sample_size"]
-    measured = [cell for cell in size["cells"] if cell["split"] != "train"] or size["cells"]
-    few = sorted((cell for cell in measured if cell["more_needed"]), key=lambda cell: cell["objects"])
+def _sample_size_lines(sample_size: dict[str, Any]) -> Iterator[str]:
+    # Recall is measured on the held-out splits, if there are any.
+    cells = [cell for cell in sample_size["cells"] if cell["split"] != "train"] or sample_size["cells"]
+    too_small = [cell for cell in cells if cell["more_needed"]]
+    too_small.sort(key=lambda cell: cell["objects"])
     yield (
-        f"Sample size: a recall of {size['recall']} to within {size['margin']} takes {size['objects_needed']:,} "
-        f"objects of a class; {len(few):,} of {len(measured):,} here have fewer."
+        f"Sample size: a recall of {sample_size['recall']} to within {sample_size['margin']} takes "
+        f"{sample_size['objects_needed']:,} objects of a class; {len(too_small):,} of {len(cells):,} here have fewer."
     )
-    for cell in few[:TOP_FINDINGS]:
+    for cell in too_small[:MAX_ROWS]:
         low, high = cell["wilson"]
         interval = f"{low:.2f} to {high:.2f} (normal form +/- {cell['normal_margin']:.3f})"
-        where = " in ".join(filter(None, (cell["class"], cell["split"])))
+        where = _join_present(" in ", cell["class"], cell["split"])
         yield f"  {cell['objects']:4} objects: {interval}, {cell['more_needed']} more needed: {where}"
-    if noise := trust["class_noise"]:
-        true = noise["true_if_measured"]
-        yield (
-            f"With {noise['wrong_classes']:.1%} wrong classes, a true accuracy of {noise['accuracy']} measures "
-            f"{noise['measured_if_true']:.3f}; a measured {noise['accuracy']} "
-            + ("is out of reach." if true is None else f"is truly {true:.3f}.")
-        )
-    for by, own in groupby(trust["slices"] or [], lambda one: one["by"]):
-        yield f"Estimated error rate by {by}:"
-        for one in islice(own, TOP_FINDINGS):
-            yield f"  {one['rate']:6.1%} ({one['low']:.1%} to {one['high']:.1%}) of {one['labels']:.0f}: {one['value']}"
-    if pairs := trust["confusions"]:
-        yield "Most confused: " + ", ".join(f"{p['labelled']} for {p['seen']} {p['count']:,.0f}" for p in pairs[:5])
 
 
-def show_splits(result: dict[str, Any], out: str | None) -> None:
-    lines = [f"Dealt out {result['groups']:,} groups of images."]
-    for name, images in result["images"].items():
-        lines.append(
-            f"  {name}: {len(images):,} images; " + ", ".join(f"{n:,} {c}" for c, n in result["objects"][name].items())
-        )
-    lines += [f"Note: {note}" for note in result["notes"]]
-    show([*lines, f"Copy: {out}" if out else "Nothing was written; --out DIR writes the copy."])
-
-
-def show_agreement(result: dict[str, Any], out: str | None) -> None:
-    lines = [
-        "Compared {:,} images; {:,} are only in A and {:,} only in B.".format(
-            result["images"], *result["images_only_in"]
-        )
-    ]
-    lines.append(
-        "Boxes: {:,} paired, {:,} only in A, {:,} only in B.".format(result["paired_boxes"], *result["boxes_only_in"])
+def _class_noise_lines(noise: dict[str, Any] | None) -> Iterator[str]:
+    if not noise:
+        return
+    true_accuracy = noise["true_if_measured"]
+    ending = "is out of reach." if true_accuracy is None else f"is truly {true_accuracy:.3f}."
+    yield (
+        f"With {noise['wrong_classes']:.1%} wrong classes, a true accuracy of {noise['accuracy']} measures "
+        f"{noise['measured_if_true']:.3f}; a measured {noise['accuracy']} {ending}"
     )
-    if iou := result["iou"]:
-        kappa = "undefined with one class" if result["kappa"] is None else f"{result['kappa']:.3f}"
-        lines.append(f"Class agreement: {result['class_agreement']:.1%}; kappa {kappa}.")
-        lines += ["  {count:,} times: {first} in A, {second} in B".format(**one) for one in result["confusions"][:5]]
+
+
+def _slice_lines(slices: list[dict[str, Any]] | None) -> Iterator[str]:
+    for attribute, rows in groupby(slices or [], lambda row: row["by"]):
+        yield f"Estimated error rate by {attribute}:"
+        for row in islice(rows, MAX_ROWS):
+            yield "  {rate:6.1%} ({low:.1%} to {high:.1%}) of {labels:.0f}: {value}".format(**row)
+
+
+def _confusion_lines(confusions: list[dict[str, Any]] | None) -> Iterator[str]:
+    if confusions:
+        pairs = ["{labelled} for {seen} {count:,.0f}".format(**pair) for pair in confusions[:MAX_CONFUSIONS]]
+        yield "Most confused: " + ", ".join(pairs)
+
+
+def show_splits(splits: dict[str, Any], out: str | None) -> None:
+    lines = [f"Dealt out {splits['groups']:,} groups of images."]
+    for name, images in splits["images"].items():
+        lines.append(f"  {name}: {len(images):,} images; {_count_list(splits['objects'][name])}")
+    lines += _notes(splits["notes"])
+    lines.append(f"Copy: {out}" if out else "Nothing was written; --out DIR writes the copy.")
+    show(lines)
+
+
+def show_agreement(agreement: dict[str, Any], out: str | None) -> None:
+    images_in_a, images_in_b = agreement["images_only_in"]
+    boxes_in_a, boxes_in_b = agreement["boxes_only_in"]
+    lines = [
+        f"Compared {agreement['images']:,} images; {images_in_a:,} are only in A and {images_in_b:,} only in B.",
+        f"Boxes: {agreement['paired_boxes']:,} paired, {boxes_in_a:,} only in A, {boxes_in_b:,} only in B.",
+    ]
+    if iou := agreement["iou"]:
+        kappa = "undefined with one class" if agreement["kappa"] is None else f"{agreement['kappa']:.3f}"
+        lines.append(f"Class agreement: {agreement['class_agreement']:.1%}; kappa {kappa}.")
+        for confusion in agreement["confusions"][:MAX_CONFUSIONS]:
+            lines.append("  {count:,} times: {first} in A, {second} in B".format(**confusion))
         lines.append("IoU: median {median:.2f}; eight pairs in ten lie between {p10:.2f} and {p90:.2f}.".format(**iou))
-        lines.append(f"The strictest IoU threshold that these labels support: {result['strictest_iou']:.2f}.")
-    following = f"Next: boxaudit review {out}" if out else "--out DIR writes them for `boxaudit review`."
-    show([*lines, f"Disagreements: {result['disagreements']:,}. {following}"])
+        lines.append(f"The strictest IoU threshold that these labels support: {agreement['strictest_iou']:.2f}.")
+    next_step = f"Next: boxaudit review {out}" if out else "--out DIR writes them for `boxaudit review`."
+    lines.append(f"Disagreements: {agreement['disagreements']:,}. {next_step}")
+    show(lines)
 
 
-def show_evaluation(result: dict[str, Any]) -> None:
-    for report, own in result.get("reviewed", {}).items():
-        by_type = ", ".join(f"{count:,} {type}" for type, count in own["errors"].items())
-        show([f"Precision of the reviewed top {own['k']:,} of {report}: {own['precision']:.1%} ({by_type})."])
-    if methods := result.get("methods"):
-        width = max(map(len, ["Method", *methods]))
-        lines = [f"| Errors      | {'Method':<{width}} |  AUROC | max F1 |     AP | P@{result['k']:<4} |"]
-        lines.append(f"|{'-' * 13}|{'-' * (width + 2)}|" + "-------:|" * 4)
-        for type in next(iter(methods.values())):
-            for name, by_type in methods.items():
-                values = (by_type[type][key] for key in ("auroc", "max_f1", "ap", "precision_at_k"))
-                cells = " | ".join("     -" if value is None else f"{value:6.4f}" for value in values)
-                lines.append(f"| {type:<11} | {name:<{width}} | {cells} |")
-        show(lines)
+def show_evaluation(evaluation: dict[str, Any]) -> None:
+    for report, review in evaluation.get("reviewed", {}).items():
+        by_type = _count_list(review["errors"])
+        show([f"Precision of the reviewed top {review['k']:,} of {report}: {review['precision']:.1%} ({by_type})."])
+    if evaluation.get("methods"):
+        show(_metrics_table(evaluation["methods"], evaluation["k"]))
+
+
+def _metrics_table(methods: dict[str, Any], k: int) -> Iterator[str]:
+    """A Markdown table with a row for each error type and method. `methods[method][error_type]` holds the metrics."""
+    width = max(map(len, ["Method", *methods]))
+    yield f"| Errors      | {'Method':<{width}} |  AUROC | max F1 |     AP | P@{k:<4} |"
+    yield f"|-------------|{'-' * (width + 2)}|-------:|-------:|-------:|-------:|"
+    error_types = next(iter(methods.values()))
+    for error_type in error_types:
+        for method, by_type in methods.items():
+            values = [by_type[error_type][metric] for metric in ("auroc", "max_f1", "ap", "precision_at_k")]
+            cells = " | ".join("     -" if value is None else f"{value:6.4f}" for value in values)
+            yield f"| {error_type:<11} | {method:<{width}} | {cells} |"
 
 
 def show_truth(truth: Truth, out: Path) -> None:
     counts = Counter(error.type for error in truth.errors)
-    planted = ", ".join(f"{counts[type]:,} {type}" for type in ERROR_TYPES)
+    planted = _count_list({error_type: counts[error_type] for error_type in ERROR_TYPES})
     show([f"Planted {planted}.", f"Labels: {out / 'noisy.json'}", f"Truth: {out / 'truth.json'}"])
 
 
 def show_changes(applied: "Applied", out: Path | None) -> None:
-    done, held = ([c for c in applied.changes if bool(c.held) == which] for which in (False, True))
-    counts = ", ".join(f"{count:,} {action}" for action, count in Counter(c.action for c in done).most_common())
+    """`out` is None after a dry run, which lists the changes. A real run lists only those that were held back."""
+    done = [change for change in applied.changes if not change.held]
+    held = [change for change in applied.changes if change.held]
+
+    verb = "Changed" if out else "Would change"
     extent = f"{counted(len(done), 'label')} in {counted(applied.files, 'file')}"
-    lines = [f"{'Changed' if out else 'Would change'} {extent}: {counts or 'none'}."]
-    for change in [*held, *([] if out else done)][:TOP_CHANGES]:
-        where = ", ".join(filter(None, (change.image, change.before.place if change.before else None)))
-        lines.append(f"  {'held back' if change.held else change.action}: {where}: {change.held or change.why}")
+    lines = [f"{verb} {extent}: {_most_common(change.action for change in done)}."]
+
+    listed = held if out else held + done
+    for change in listed[:MAX_CHANGES]:
+        action = "held back" if change.held else change.action
+        place = change.before.place if change.before else None
+        lines.append(f"  {action}: {_join_present(', ', change.image, place)}: {change.held or change.why}")
     if held:
         lines.append(f"Held back {len(held):,} fixes.")
-    lines += [f"Note: {note}" for note in applied.notes]
-    show([*lines, f"Fixed copy, with a list of the changes: {out}"] if out else lines)
+    lines += _notes(applied.notes)
+    if out:
+        lines.append(f"Fixed copy, with a list of the changes: {out}")
+    show(lines)
 
 
-def _tally(findings: Sequence[Finding]) -> str:
-    counts = Counter(found.code for found in findings).most_common()
-    return "Rule findings: " + (", ".join(f"{count:,} {code}" for code, count in counts) or "none") + "."
+def _findings_total(findings: Sequence[Finding]) -> str:
+    return f"Rule findings: {_most_common(finding.code for finding in findings)}."
 
 
-def show(lines: Iterable[str]) -> None:
-    print("\n".join(map(printable, lines)))
+def _notes(notes: Iterable[str]) -> list[str]:
+    return [f"Note: {note}" for note in notes]
+
+
+def _count_list(counts: Mapping[str, int]) -> str:
+    """Such as "3 missing, 1 spurious"."""
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _most_common(names: Iterable[str]) -> str:
+    """List how often each name occurs, commonest first."""
+    counts = dict(Counter(names).most_common())
+    return _count_list(counts) or "none"
+
+
+def _join_present(separator: str, *parts: str | None) -> str:
+    return separator.join(part for part in parts if part)
