@@ -1,62 +1,109 @@
-"""What an audit keeps in its folder, so that the next does only what has changed. It is safe to delete."""
+"""An audit's .cache folder, which lets the next audit redo only what has changed. It is safe to delete."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from boxaudit.auditing.label_content import label_content
 from boxaudit_core.errors import BoxauditError, ModelChanged
 from boxaudit_core.records import Backend, Dataset, Inspection, ModelInfo, Query, codec
-from boxaudit_core.runtime import hashing
+from boxaudit_core.runtime.hashing import digest, digest_of
 from boxaudit_core.runtime.storage import write_atomically
 from boxaudit_engine.model.folder import model_digest
 
+# A fit's record holds a hash for every label, so they are cut short. A rare collision barely moves a share.
+_SHORT_HASH_LENGTH = 12
+
+
+class FitRecord:
+    """The settings, images and labels that an audit's model was fitted with."""
+
+    def __init__(self, audit_folder: Path) -> None:
+        self._file = _make_cache_folder(audit_folder) / "fit.json"
+
+    def write(self, model_folder: Path, settings_key: str, dataset: Dataset) -> None:
+        record = {
+            "model": model_digest(model_folder),
+            "settings": settings_key,
+            "images": sorted(_image_hashes(dataset)),
+            "labels": sorted(_label_hashes(dataset)),
+        }
+        write_atomically(self._file, json.dumps(record).encode())
+
+    def changed_share(self, model_folder: Path, settings_key: str, dataset: Dataset) -> float | None:
+        """The share of the images or of the labels that has changed since the fit, whichever is larger.
+
+        None if there is no readable record of this model being fitted with these settings.
+        """
+        try:
+            record = json.loads(self._file.read_bytes())
+            if record["model"] != model_digest(model_folder) or record["settings"] != settings_key:
+                return None
+            of_images = _changed_share(set(record["images"]), _image_hashes(dataset))
+            of_labels = _changed_share(set(record["labels"]), _label_hashes(dataset))
+        except (OSError, ValueError, KeyError):
+            return None
+        return max(of_images, of_labels)
+
+
+def _image_hashes(dataset: Dataset) -> set[str]:
+    """The size of an image's file stands in for its content, so that no image has to be read."""
+    hashes = set()
+    for sample in dataset.samples:
+        file_size = sample.path.stat().st_size if sample.path else None
+        hashes.add(digest_of(sample.name, sample.size_wh, file_size)[:_SHORT_HASH_LENGTH])
+    return hashes
+
+
+def _label_hashes(dataset: Dataset) -> set[str]:
+    """Only a new class or box counts towards fitting again."""
+    return {
+        digest_of(sample.name, label.category, label.xyxy)[:_SHORT_HASH_LENGTH]
+        for sample in dataset.samples
+        for label in sample.labels
+    }
+
+
+def _changed_share(before: set[str], after: set[str]) -> float:
+    return 1 - len(before & after) / max(len(before), len(after), 1)
+
 
 class InspectionCache:
-    def __init__(self, audit: Path) -> None:
-        folder = audit / ".cache"
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
-        self._fit, self._answers = folder / "fit.json", folder / "inspections"
+    """A backend's answers. The file has a line for each: the query's key, a space, and the inspection as JSON."""
 
-    def note_fit(self, model: Path, recipe: str, dataset: Dataset) -> None:
-        note = {"key": [model_digest(model), recipe], "marks": [sorted(marks) for marks in _marks(dataset)]}
-        write_atomically(self._fit, json.dumps(note).encode())
-
-    def changed_since_fit(self, model: Path, recipe: str, dataset: Dataset) -> float | None:
-        """The share of the images or of the labels, whichever is more. None if that is not the model noted."""
-        with suppress(OSError, ValueError, KeyError):
-            note = json.loads(self._fit.read_bytes())
-            if note["key"] == [model_digest(model), recipe]:
-                pairs = zip(map(set, note["marks"]), _marks(dataset), strict=True)
-                return max(1 - len(then & now) / max(len(then), len(now), 1) for then, now in pairs)
-        return None
+    def __init__(self, audit_folder: Path) -> None:
+        self._file = _make_cache_folder(audit_folder) / "inspections"
 
     @contextmanager
-    def remembering(self, backend: Backend) -> Iterator[Backend]:
-        """Each answer is written as it comes, so an audit that was stopped goes on where it was."""
-        with self._answers.open("a+b") as file:
-            remembered = _Remembering(backend, file)
+    def wrap(self, backend: Backend) -> Iterator[Backend]:
+        """Yield a backend that passes on only the queries that are not cached.
+
+        Each answer is appended as it comes, so an audit that was stopped resumes where it was. When the block ends
+        normally, the answers that it did not use are dropped.
+        """
+        with self._file.open("a+b") as file:
+            cached_backend = _CachedBackend(backend, file)
             try:
-                yield remembered
+                yield cached_backend
             except ModelChanged:
+                # Some answers came from the new model, but are filed under the old one's identity.
                 file.truncate(0)
                 raise
-        write_atomically(self._answers, b"".join(remembered.used.values()))
+        write_atomically(self._file, b"".join(cached_backend.used_lines.values()))
 
 
-class _Remembering:
-    """The file has a line for each answer: its key, a space, and the inspection."""
-
+class _CachedBackend:
     def __init__(self, backend: Backend, file: BinaryIO) -> None:
-        self._backend, self._identity, self._file = backend, backend.model().identity, file
+        self._backend = backend
+        self._model_identity = backend.model().identity
+        self._file = file
         file.seek(0)
-        self._known = {line.partition(b" ")[0]: line for line in file}
-        self.used: dict[bytes, bytes] = {}
-        # A crash may have cut the last line short.
+        self._stored_lines = {line.partition(b" ")[0]: line for line in file}
+        self.used_lines: dict[bytes, bytes] = {}
+        # A crash may have cut the last line short, so start a new one.
         file.write(b"\n")
 
     def model(self) -> ModelInfo:
@@ -67,38 +114,48 @@ class _Remembering:
 
     def inspect_batch(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
         keys = [self._key(query) for query in queries]
-        recalled = [self._recall(key) for key in keys]
-        wanted = [query for query, known in zip(queries, recalled, strict=True) if not known]
-        fresh = iter(self._backend.inspect_batch(wanted))
-        return [known or self._keep(key, next(fresh)) for key, known in zip(keys, recalled, strict=True)]
+        cached = [self._look_up(key) for key in keys]
+        misses = [query for query, inspection in zip(queries, cached, strict=True) if inspection is None]
+        fresh_results = iter(self._backend.inspect_batch(misses))
+
+        results: list[Inspection | BoxauditError] = []
+        for key, inspection in zip(keys, cached, strict=True):
+            if inspection is not None:
+                results.append(inspection)
+                continue
+            result = next(fresh_results)
+            if isinstance(result, Inspection):
+                self._store(key, result)
+            results.append(result)
+        return results
 
     def _key(self, query: Query) -> bytes:
-        # Where a label stands in its file changes with every label before it, and changes no proposal.
-        labels = [replace(label, file=None, place=None) for label in query.labels]
-        asked = self._identity, hashing.digest(query.image), query.name, labels, query.method, query.thresholds
-        return hashing.digest(ascii(asked).encode()).encode()
+        # Proposals quote a label's id, and a crowd's mask decides which objects need no label.
+        labels = [(label.id, label.mask, label_content(label)) for label in query.labels]
+        key = digest_of(self._model_identity, digest(query.image), query.name, labels, query.method, query.thresholds)
+        return key.encode()
 
-    def _recall(self, key: bytes) -> Inspection | None:
-        with suppress(KeyError, ValueError, TypeError):
-            inspection = codec.read_inspection(json.loads(self._known[key].partition(b" ")[2]))
-            self.used[key] = self._known[key].rstrip() + b"\n"
-            return inspection
-        return None
+    def _look_up(self, key: bytes) -> Inspection | None:
+        """None if the key has no line, or a damaged one."""
+        try:
+            line = self._stored_lines[key]
+            inspection = codec.read_inspection(json.loads(line.partition(b" ")[2]))
+        except (KeyError, ValueError, TypeError):
+            return None
+        self.used_lines[key] = line.rstrip() + b"\n"
+        return inspection
 
-    def _keep(self, key: bytes, result: Inspection | BoxauditError) -> Inspection | BoxauditError:
-        if isinstance(result, Inspection):
-            plain = codec.write_inspection(replace(result, findings=()))
-            self.used[key] = b"%s %s\n" % (key, json.dumps(plain).encode())
-            self._file.write(self.used[key])
-            self._file.flush()
-        return result
+    def _store(self, key: bytes, inspection: Inspection) -> None:
+        # Findings name places in label files, which the key does not cover. An audit runs the rules itself.
+        document = codec.write_inspection(replace(inspection, findings=()))
+        line = b"%s %s\n" % (key, json.dumps(document).encode())
+        self.used_lines[key] = line
+        self._file.write(line)
+        self._file.flush()
 
 
-def _marks(dataset: Dataset) -> tuple[set[str], set[str]]:
-    """A short hash for each image, and for each label."""
-
-    def mark(*facts: object) -> str:
-        return hashlib.blake2b(ascii(facts).encode(), digest_size=6).hexdigest()
-
-    images = {mark(s.name, s.size_wh, s.path and s.path.stat().st_size) for s in dataset.samples}
-    return images, {mark(s.name, label.category, label.xyxy) for s in dataset.samples for label in s.labels}
+def _make_cache_folder(audit_folder: Path) -> Path:
+    folder = audit_folder / ".cache"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / ".gitignore").write_text("*\n")
+    return folder

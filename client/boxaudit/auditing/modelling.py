@@ -1,31 +1,28 @@
-"""`fit`, and getting the model for an audit or a service: the user's, last time's, or a new one."""
+"""`fit`, and the model for an audit: the previous audit's if it still serves, or else a new one."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from boxaudit import extras
-from boxaudit.auditing.cache import InspectionCache
+from boxaudit.auditing.cache import FitRecord
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.records import Dataset, ModelInfo
+from boxaudit_core.runtime.hashing import digest_of
 from boxaudit_core.runtime.progress import Progress
 from boxaudit_core.runtime.seeds import require_seed
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.kinds import DetectorSpec
 from boxaudit_engine.evidence import OutsideDetector
-from boxaudit_engine.inspector import Inspector
 from boxaudit_engine.model import fitting
 from boxaudit_engine.model.folder import read_description, require_free
 from boxaudit_engine.model.model import Model
 
 # An audit passes over each image once. Features larger than this would only push others out of the cache.
-MAX_KEPT_FEATURES = 8 * 2**20
-# Last time's model serves while no more than this share of the labels, or of the images, has changed.
-MAX_CHANGED = 0.05
+MAX_CACHED_FEATURE_BYTES = 8 * 2**20
+# The previous audit's model is reused while no more than this share of the labels, or of the images, has changed.
+MAX_CHANGED_SHARE = 0.05
 
 
 def fit(
@@ -45,76 +42,102 @@ def fit(
     seed: int = 0,
     progress: bool = False,
 ) -> ModelInfo:
-    """Fit a model on the dataset's own labels, into the folder `out`.
+    """Fit a model on a dataset's own labels, or calibrate your detector on them.
 
-    With `model` or `predictions`, that detector is calibrated on them instead.
+    Args:
+        dataset: A folder, a label file or a YOLO data.yaml.
+        images: The folder of images, if they are not with the labels.
+        out: The model folder to write. It may replace another model, but no other files.
+        model: A detector to calibrate: a transformers detector's name or folder, or an MMDetection config. By
+            default, a detector is fitted too.
+        checkpoint: The weights for an MMDetection config.
+        predictions: Any detector's predictions, in place of `model`: COCO results, or a folder of YOLO text files.
+        prediction_names: A file of the predictions' class names by number, if they are not the dataset's.
+        class_map: The dataset's name for each class that the detector or the predictions name differently.
+        format: The format to read, such as "coco" or "yolo", if the dataset has several.
+        names: A file of YOLO class names: one a line, or YAML.
+        split: Read only this split, such as "train".
+        group_by: A regular expression. Images whose names give the same match count as near-duplicates.
+        seed: The seed for fitting. Runs with the same seed repeat.
+        progress: Show progress on standard error.
+
+    Returns:
+        The model's description, with how well it detects each class.
+
+    Raises:
+        DatasetError: The dataset cannot be read, or cannot be fitted on.
+        ModelError: The detector or the predictions cannot be used, or `out` holds other files.
+        BoxauditError: An option is wrong, or an extra is not installed.
     """
-    source, shown = DetectorSpec.named(model, checkpoint, predictions, prediction_names, class_map), Progress(progress)
-    if model is not None and source is None:
+    spec = DetectorSpec.named(model, checkpoint, predictions, prediction_names, class_map)
+    if model is not None and spec is None:
         raise BoxauditError(f"{model} is fitted already. Give a detector to calibrate, or no model.")
     require_free(Path(out))
-    read = DatasetFiles(dataset, images, format, names, split).read(shown)
-    return FitSettings.of(source, read, group_by, seed).fit(read, Path(out), shown).info
+    display = Progress(progress)
+    whole = DatasetFiles(dataset, images, format=format, names=names, split=split).read(display)
+    settings = FitSettings.of(spec, whole, group_by, seed)
+    return settings.fit(whole, Path(out), display).info
 
 
 @dataclass(frozen=True)
 class FitSettings:
-    """Everything but the labels that decides a model."""
+    """Everything that decides a model, apart from the dataset."""
 
+    # The user's detector to calibrate, or None to fit a detector too.
     detector: OutsideDetector | None
     group_by: str | None
     seed: int
 
     @classmethod
-    def of(cls, source: DetectorSpec | None, dataset: Dataset, group_by: str | None, seed: int) -> "FitSettings":
-        extras.require_detector(source.kind if source else "fitted")
-        return cls(source.open(dataset) if source else None, group_by, require_seed(seed))
+    def of(cls, spec: DetectorSpec | None, dataset: Dataset, group_by: str | None, seed: int) -> "FitSettings":
+        """Open the user's detector, if there is one, for the dataset's classes."""
+        extras.require_detector(spec.kind if spec else "fitted")
+        detector = spec.open(dataset) if spec else None
+        return cls(detector=detector, group_by=group_by, seed=require_seed(seed))
 
-    def fit(self, dataset: Dataset, out: Path, shown: Progress) -> Model:
+    def fit(self, dataset: Dataset, out: Path, progress: Progress) -> Model:
+        """Fit a model, and save it in the folder `out`."""
         require_free(out)
         out.parent.mkdir(parents=True, exist_ok=True)
-        if self.detector:
-            model = fitting.adopt(self.detector, dataset, seed=self.seed, group_by=self.group_by, progress=shown)
+        if self.detector is None:
+            model = fitting.fit(dataset, seed=self.seed, group_by=self.group_by, progress=progress)
         else:
-            model = fitting.fit(dataset, seed=self.seed, group_by=self.group_by, progress=shown)
+            model = fitting.adopt(self.detector, dataset, seed=self.seed, group_by=self.group_by, progress=progress)
         model.save(out)
         return model
 
-    def fit_unless_kept(
-        self, dataset: Dataset, out: Path, memory: InspectionCache, refit: bool, shown: Progress
-    ) -> Model:
-        """The model in `out`, if an audit fitted it this way and on nearly these labels."""
-        if self.detector and self.detector.kind == "predictions":
-            return self.fit(dataset, out, shown)
-        own = self.detector and [self.detector.key, self.detector.classes.index.tolist()]
-        recipe = hashlib.sha256(json.dumps([own, self.group_by, self.seed, dataset.classes]).encode()).hexdigest()
-        changed = None if refit else memory.changed_since_fit(out, recipe, dataset)
-        if changed is not None and changed <= MAX_CHANGED:
-            shown.say(f"Reusing {out}: {changed:.1%} of the dataset has changed since its fit. --refit fits again.")
-            return load(out)
+    def fit_or_reuse(self, dataset: Dataset, out: Path, record: FitRecord, *, refit: bool, progress: Progress) -> Model:
+        """Reuse the model in `out` if it was fitted with these settings on nearly this dataset, or else fit one."""
+        if self.detector is not None and not self.detector.key:
+            # Without a key, there is no telling whether the detector's outputs are the same as last time.
+            return self.fit(dataset, out, progress)
+
+        key = self._key(dataset)
+        changed = None if refit else record.changed_share(out, key, dataset)
+        if changed is not None and changed <= MAX_CHANGED_SHARE:
+            progress.say(f"Reusing {out}: {changed:.1%} of the dataset has changed since its fit. --refit fits again.")
+            return load_with_feature_cache(out)
         if changed is not None:
-            shown.say(f"Fitting again: {changed:.0%} of the dataset has changed since {out} was fitted.")
-        self.fit(dataset, out, shown)
-        memory.note_fit(out, recipe, dataset)
-        return load(out)
+            progress.say(f"Fitting again: {changed:.0%} of the dataset has changed since {out} was fitted.")
+        self.fit(dataset, out, progress)
+        record.write(out, key, dataset)
+        # Only a model that was loaded has an identity, which caching its answers needs.
+        return load_with_feature_cache(out)
+
+    def _key(self, dataset: Dataset) -> str:
+        """A hash of these settings and of the dataset's class list."""
+        detector_key = None
+        if self.detector is not None:
+            detector_key = (self.detector.key, self.detector.classes.index.tolist())
+        return digest_of(detector_key, self.group_by, self.seed, dataset.classes)
 
 
-def load(folder: Path) -> Model:
-    extras.require_detector(read_description(folder)[0].detector)
-    return Model.load(folder, DiskCache(max_entry=MAX_KEPT_FEATURES))
+def load_with_feature_cache(folder: Path) -> Model:
+    require_extra_for(folder)
+    return Model.load(folder, DiskCache(max_entry=MAX_CACHED_FEATURE_BYTES))
 
 
-def as_folder(model: str | Path, checkpoint: Path | None, class_map: Mapping[str, str] | None, scratch: Path) -> Path:
-    """A model folder stays as it is. A bare detector becomes an uncalibrated model in `scratch`."""
-    source = DetectorSpec.named(model, checkpoint, class_map=class_map)
-    extras.require_detector(source.kind if source else read_description(Path(model))[0].detector)
-    if source is None:
-        return Path(model)
-    fitting.adopt(source.open(None), None).save(scratch / "model")
-    return scratch / "model"
-
-
-def bare_or_fitted(model: str | Path, checkpoint: Path | None, class_map: Mapping[str, str] | None) -> Inspector:
-    """Ready to answer, with nothing fitted."""
-    with TemporaryDirectory(prefix="boxaudit-") as scratch:
-        return Inspector.load(as_folder(model, checkpoint, class_map, Path(scratch)))
+def require_extra_for(model_folder: Path) -> None:
+    """Raise unless the packages that this model's detector needs are installed."""
+    info, _ = read_description(model_folder)
+    extras.require_detector(info.detector)

@@ -1,9 +1,11 @@
-"""A whole dataset through one backend, and the report of its answers."""
+"""Sends a whole dataset through one backend, and gathers the answers into a report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
-from boxaudit.client import BATCH, CONCURRENCY
+from boxaudit.client import BATCH_SIZE, CONCURRENCY
 from boxaudit.reports.ordering import ranked
 from boxaudit_core import images, rules
 from boxaudit_core.errors import BoxauditError, ImageError, ModelChanged, ServiceError
@@ -12,6 +14,7 @@ from boxaudit_core.records import (
     PAPER_THRESHOLDS,
     Backend,
     Dataset,
+    Finding,
     ImageScore,
     Inspection,
     Method,
@@ -25,60 +28,115 @@ from boxaudit_core.records import (
 from boxaudit_core.runtime.parallel import parallel_map
 from boxaudit_core.runtime.progress import QUIET, Progress
 
-Result = tuple[Sample, Inspection | BoxauditError]
+SampleResult = tuple[Sample, Inspection | BoxauditError]
+# These concern one query: it was too large, was invalid, or made the model fail. Any other stops the audit.
+_PER_IMAGE_STATUSES = (413, 422, 500)
 
 
 @dataclass(frozen=True)
 class AuditRunner:
-    """A later batch is read and sent while an earlier one is being answered, up to `concurrency`."""
-
     backend: Backend
     method: Method = DEFAULT_METHOD
     thresholds: Thresholds = PAPER_THRESHOLDS
+    # Batches in flight at once, so that one is read and sent while an earlier one is being answered.
     concurrency: int = CONCURRENCY
 
-    def report(self, dataset: Dataset, name: str, shown: Progress = QUIET) -> Report:
-        model, findings = self.backend.model(), rules.all_findings(dataset)
-        samples = [sample for sample in dataset.samples if (sample.path if model.needs_images else sample.size_wh)]
-        batches = [samples[start : start + BATCH] for start in range(0, len(samples), BATCH)]
-        at_once = self.concurrency if model.needs_images else 1
-        answered = parallel_map(lambda batch: self._ask(batch, model.needs_images), batches, at_once)
-        proposals, unchecked, scores = list[Proposal](), set[str](), list[ImageScore]()
-        for sample, result in shown.over((one for batch in answered for one in batch), "Inspecting", len(samples)):
+    def run(self, dataset: Dataset, name: str, progress: Progress = QUIET) -> Report:
+        """Inspect every image, and run the rules. `name` is what the report calls the dataset."""
+        model = self.backend.model()
+        findings = rules.all_findings(dataset)
+        if model.needs_images:
+            samples = [sample for sample in dataset.samples if sample.path]
+        else:
+            samples = [sample for sample in dataset.samples if sample.size_wh]
+
+        proposals: list[Proposal] = []
+        image_scores: list[ImageScore] = []
+        unchecked_classes: set[str] = set()
+        results = self._inspect_all(samples, model.needs_images)
+        for sample, result in progress.over(results, "Inspecting", len(samples)):
             if isinstance(result, Inspection):
-                scores.append(ImageScore(sample.name, result.score))
+                image_scores.append(ImageScore(sample.name, result.score))
                 proposals += result.proposals
-                unchecked.update(result.unchecked_classes)
-            elif isinstance(result, ServiceError) and result.status not in (413, 422, 500):
+                unchecked_classes.update(result.unchecked_classes)
+            elif isinstance(result, ServiceError) and result.status not in _PER_IMAGE_STATUSES:
                 raise ServiceError(f"The service failed on {sample.name}: {result}", result.status)
             else:
-                unseen = "image_unreadable" if model.needs_images else "no_predictions"
-                code = unseen if isinstance(result, ImageError) else "image_refused"
-                findings.append(rules.finding(code, str(result), sample.name))
+                findings.append(_failure_finding(sample, result, model.needs_images))
         if self.backend.model().identity != model.identity:
             raise ModelChanged("The service's model changed part of the way through. Run this again.")
-        listed = len(dataset.samples) + dataset.counts.get("unreadable_label_files", 0)
-        labels = sum(len(sample.labels) for sample in dataset.samples)
-        summary = Summary(dataset.format, listed, listed - len(scores), labels, tuple(sorted(unchecked)))
-        found = tuple(proposals), tuple(findings), tuple(scores)
-        return ranked(Report(name, model.method_for(self.method), summary, model, *found, self.thresholds), dataset)
 
-    def _ask(self, batch: Sequence[Sample], with_images: bool) -> list[Result]:
-        queries, unread = [], list[Result]()
+        report = Report(
+            dataset=name,
+            method=model.method_for(self.method),
+            summary=_summarise(dataset, len(image_scores), unchecked_classes),
+            model=model,
+            proposals=tuple(proposals),
+            findings=tuple(findings),
+            images=tuple(image_scores),
+            thresholds=self.thresholds,
+        )
+        return ranked(report, dataset)
+
+    def _inspect_all(self, samples: Sequence[Sample], needs_images: bool) -> Iterator[SampleResult]:
+        batches = [samples[start : start + BATCH_SIZE] for start in range(0, len(samples), BATCH_SIZE)]
+        # With no images to read, there is nothing for a second thread to overlap.
+        concurrency = self.concurrency if needs_images else 1
+        inspect = partial(self._inspect_batch, needs_images=needs_images)
+        return chain.from_iterable(parallel_map(inspect, batches, concurrency))
+
+    def _inspect_batch(self, batch: Sequence[Sample], needs_images: bool) -> list[SampleResult]:
+        unreadable: list[SampleResult] = []
+        readable: list[Sample] = []
+        queries: list[Query] = []
         for sample in batch:
             try:
-                image = images.read_bytes(sample.path) if sample.path and with_images else b""
-                queries.append((sample, Query(image, sample.labels, sample.name, self.method, self.thresholds)))
+                image = images.read_bytes(sample.path) if sample.path and needs_images else b""
             except ImageError as error:
-                unread.append((sample, error))
-        answers = self.backend.inspect_batch([query for _, query in queries])
-        return [*unread, *zip((sample for sample, _ in queries), answers, strict=True)]
+                unreadable.append((sample, error))
+                continue
+            readable.append(sample)
+            queries.append(Query(image, sample.labels, sample.name, method=self.method, thresholds=self.thresholds))
+        results = self.backend.inspect_batch(queries)
+        return [*unreadable, *zip(readable, results, strict=True)]
 
 
-def excusing_absent_images(dataset: Dataset) -> Dataset:
-    """Labels that come with no images at all are no fault, where the work needs only their declared sizes."""
-    if any(sample.path for sample in dataset.samples):
+def _failure_finding(sample: Sample, error: BoxauditError, needs_images: bool) -> Finding:
+    if not isinstance(error, ImageError):
+        code = "image_refused"
+    elif needs_images:
+        code = "image_unreadable"
+    else:
+        code = "no_predictions"
+    return rules.finding(code, str(error), sample.name)
+
+
+def _summarise(dataset: Dataset, images_checked: int, unchecked_classes: set[str]) -> Summary:
+    # A label file that could not be read stands for an image that was not checked.
+    image_count = len(dataset.samples) + dataset.counts.get("unreadable_label_files", 0)
+    return Summary(
+        format=dataset.format,
+        images=image_count,
+        images_not_checked=image_count - images_checked,
+        annotations=sum(len(sample.labels) for sample in dataset.samples),
+        unchecked_classes=tuple(sorted(unchecked_classes)),
+    )
+
+
+def has_images(dataset: Dataset) -> bool:
+    """Whether at least one image file was found."""
+    return any(sample.path for sample in dataset.samples)
+
+
+def excuse_absent_images(dataset: Dataset) -> Dataset:
+    """If the labels came with no images at all, drop the `image_missing` finding of each whose size is declared.
+
+    This is for work that needs only the sizes.
+    """
+    if has_images(dataset):
         return dataset
-    sized = {sample.name for sample in dataset.samples if sample.size_wh}
-    kept = (found for found in dataset.findings if not (found.code == "image_missing" and found.image in sized))
-    return replace(dataset, findings=tuple(kept))
+    sized_images = {sample.name for sample in dataset.samples if sample.size_wh}
+    findings = [
+        finding for finding in dataset.findings if finding.code != "image_missing" or finding.image not in sized_images
+    ]
+    return replace(dataset, findings=tuple(findings))

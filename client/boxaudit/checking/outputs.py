@@ -1,135 +1,206 @@
-"""A check's result for a terminal, for programs, and for CI systems. Users' text stays text in each."""
+"""Formats a check's result for a terminal, for programs, and for CI systems.
+
+Class and file names come from users, so each format escapes whatever it would otherwise take for markup or a command.
+"""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from boxaudit.checking.verdict import Check
-from boxaudit_core.records import codec
+from boxaudit_core.records import Finding, Proposal, Sample, codec
 from boxaudit_core.records.schemas import FindingSchema, ProposalSchema
 from boxaudit_core.runtime.progress import counted, printable
 
-# GitHub shows this many annotations of each level, and drops a summary over 1 MiB.
-ANNOTATIONS, SUMMARY_ROWS, CELL = 10, 100, 400
-TERMINAL_ROWS = 20
+MAX_TERMINAL_ROWS = 20
+# GitHub shows this many annotations of each level.
+MAX_ANNOTATIONS = 10
+# GitHub drops a step summary that is over 1 MiB.
+MAX_SUMMARY_ROWS = 100
+MAX_CELL_CHARACTERS = 400
 _HEADLINES = {"passed": "Passed", "failed": "Failed", "error": "Could not check"}
+_JUNIT_OUTCOMES = {"passed": None, "failed": "failure", "error": "error"}
 
 
 @dataclass(frozen=True)
 class _Item:
-    """A finding or a proposal. `file` is from the top of the checkout."""
+    """A finding or a proposal, as the formats list it."""
 
+    # "error", "warning" or "notice", as GitHub calls them.
     level: str
     title: str
     where: str
     message: str
-    file: str | None
-    line: str | None
+    # The label file, relative to the root of the checkout.
+    file: str | None = None
+    line: str | None = None
 
 
 def as_lines(check: Check) -> list[str]:
-    items = list(_items(check))
-    lines = [f"  {one.level} {one.title}: {one.where}: {one.message}" for one in items[:TERMINAL_ROWS]]
-    if len(items) > TERMINAL_ROWS:
-        lines.append(f"  and {len(items) - TERMINAL_ROWS:,} more; --json and --out list them all.")
-    return [printable(line) for line in (*lines, *_summary(check))]
+    items = _items(check)
+    lines = [f"  {item.level} {item.title}: {item.where}: {item.message}" for item in items[:MAX_TERMINAL_ROWS]]
+    if len(items) > MAX_TERMINAL_ROWS:
+        lines.append(f"  and {len(items) - MAX_TERMINAL_ROWS:,} more; --json and --out list them all.")
+    lines += _summary_lines(check)
+    return [printable(line) for line in lines]
 
 
 def as_json(check: Check) -> dict[str, Any]:
-    plain = {name: value for name, value in vars(check).items() if name != "batch"}
-    return plain | {
-        "error_rate": check.error_rate and asdict(check.error_rate),
-        "findings": list(map(codec.writer(FindingSchema()), check.findings)),
-        "proposals": list(map(codec.writer(ProposalSchema()), check.proposals)),
-    }
+    write_finding = codec.writer(FindingSchema())
+    write_proposal = codec.writer(ProposalSchema())
+    document = {name: value for name, value in vars(check).items() if name != "batch"}
+    document["error_rate"] = None if check.error_rate is None else asdict(check.error_rate)
+    document["findings"] = [write_finding(finding) for finding in check.findings]
+    document["proposals"] = [write_proposal(proposal) for proposal in check.proposals]
+    return document
 
 
 def as_junit(check: Check) -> bytes:
-    """A case for the verdict, and one for each finding and proposal. Only what fails the check is a failure."""
-    suite, uses = Element("testsuite", name="boxaudit"), Counter[str]()
+    """A test case for the verdict, and one for each finding and proposal. Only what fails the check is a failure."""
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name="boxaudit")
+    _add_test_case(suite, "batch", "verdict", _JUNIT_OUTCOMES[check.status], " ".join(_summary_lines(check)))
 
-    def case(kind: str, name: str, outcome: str | None, text: str) -> None:
-        # GitLab keeps only the first case of a name.
-        uses[name] += 1
-        name = printable(name if uses[name] == 1 else f"{name} ({uses[name]})")
-        made = SubElement(suite, "testcase", classname=f"boxaudit.{kind}", name=name)
-        SubElement(made, outcome or "system-out", {"message": printable(text)} if outcome else {}).text = printable(
-            text
-        )
+    name_counts: Counter[str] = Counter()
+    for item in _items(check):
+        name = f"{item.title}: {item.where}"
+        # GitLab keeps only the first case of each name, so repeats are numbered.
+        name_counts[name] += 1
+        if name_counts[name] > 1:
+            name = f"{name} ({name_counts[name]})"
+        outcome = "failure" if item.level == "error" else None
+        _add_test_case(suite, "labels", name, outcome, item.message)
 
-    case("batch", "verdict", {"failed": "failure", "error": "error"}.get(check.status), " ".join(_summary(check)))
-    for one in _items(check):
-        case("labels", f"{one.title}: {one.where}", "failure" if one.level == "error" else None, one.message)
-    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error"}
-    suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()}
-    (suites := Element("testsuites")).append(suite)
-    return tostring(suites, "utf-8", xml_declaration=True)
+    suite.set("tests", str(len(suite.findall("testcase"))))
+    suite.set("failures", str(len(suite.findall("*/failure"))))
+    suite.set("errors", str(len(suite.findall("*/error"))))
+    return tostring(root, "utf-8", xml_declaration=True)
+
+
+def _add_test_case(suite: Element, group: str, name: str, outcome: str | None, text: str) -> None:
+    """`outcome` is "failure", "error", or None for a case that passes."""
+    case = SubElement(suite, "testcase", classname=f"boxaudit.{group}", name=printable(name))
+    text = printable(text)
+    if outcome is None:
+        SubElement(case, "system-out").text = text
+    else:
+        SubElement(case, outcome, message=text).text = text
 
 
 def as_annotations(check: Check) -> Iterator[str]:
-    verdict = [_Item("error", "check", "", " ".join(_summary(check)), None, None)] * (not check.passed)
-    items = [*verdict, *_items(check)]
+    """Yield GitHub workflow commands, which annotate the run and the label files."""
+    items = _items(check)
+    if not check.passed:
+        items.insert(0, _Item(level="error", title="check", where="", message=" ".join(_summary_lines(check))))
     for level in ("error", "warning", "notice"):
-        for one in islice((one for one in items if one.level == level), ANNOTATIONS):
-            named = {"file": one.file, "line": one.line, "title": f"boxaudit {one.title}"}
-            properties = ",".join(f"{key}={_escaped(value, '%:,')}" for key, value in named.items() if value)
-            yield f"::{level} {properties}::{_escaped(': '.join(filter(None, (one.where, one.message))), '%')}"
+        at_level = [item for item in items if item.level == level]
+        for item in at_level[:MAX_ANNOTATIONS]:
+            yield _workflow_command(item)
+
+
+def _workflow_command(item: _Item) -> str:
+    properties = {"file": item.file, "line": item.line, "title": f"boxaudit {item.title}"}
+    pairs = [f"{key}={_percent_encoded(value, '%:,')}" for key, value in properties.items() if value]
+    message = ": ".join(part for part in (item.where, item.message) if part)
+    return f"::{item.level} {','.join(pairs)}::{_percent_encoded(message, '%')}"
+
+
+def _percent_encoded(text: str, special: str) -> str:
+    return "".join(f"%{ord(character):02X}" if character in special else character for character in printable(text))
 
 
 def as_markdown(check: Check) -> str:
-    items = list(_items(check))
-    *lines, last = _summary(check)
-    text = [f"### boxaudit: {_HEADLINES[check.status]}", "", *(f"- {_code(line)}" for line in (last, *lines)), ""]
+    """GitHub's step summary: the verdict, and a table of the findings and proposals."""
+    *details, verdict = _summary_lines(check)
+    lines = [f"### boxaudit: {_HEADLINES[check.status]}", ""]
+    lines += [f"- {_inline_code(line)}" for line in (verdict, *details)]
+    lines.append("")
+
+    items = _items(check)
     if items:
-        text += ["| Level | Kind | Where | What |", "|---|---|---|---|"]
-        text += [f"| {i.level} | {i.title} | {_code(i.where)} | {_code(i.message)} |" for i in items[:SUMMARY_ROWS]]
-        text += ["", f"And {len(items) - SUMMARY_ROWS:,} more."] * (len(items) > SUMMARY_ROWS)
-    return "\n".join([*text, ""])
+        lines += ["| Level | Kind | Where | What |", "|---|---|---|---|"]
+    for item in items[:MAX_SUMMARY_ROWS]:
+        lines.append(f"| {item.level} | {item.title} | {_inline_code(item.where)} | {_inline_code(item.message)} |")
+    if len(items) > MAX_SUMMARY_ROWS:
+        lines += ["", f"And {len(items) - MAX_SUMMARY_ROWS:,} more."]
+    return "\n".join(lines) + "\n"
 
 
-def _summary(check: Check) -> list[str]:
+def _inline_code(text: str) -> str:
+    """Put text in a code tag with its punctuation as entities, so that no markup, link or mention is recognised."""
+    shortened = printable(text)[:MAX_CELL_CHARACTERS]
+    escaped = re.sub(r"[^\w .,%()]|_", lambda match: f"&#{ord(match[0])};", shortened)
+    return f"<code>{escaped}</code>"
+
+
+def _summary_lines(check: Check) -> list[str]:
+    """What was checked, the error rate and the notes. The last line is the verdict."""
     lines = []
     if check.batch is not None:
-        lines.append(
-            f"Checked {counted(check.images, 'image')} with {counted(check.labels, 'label')}."
-            if check.images
-            else "No image or label has changed."
-        )
-    if rate := check.error_rate:
-        lines.append(f"Estimated error rate: {rate.rate:.1%} (95% interval {rate.low:.1%} to {rate.high:.1%}).")
+        if check.images:
+            lines.append(f"Checked {counted(check.images, 'image')} with {counted(check.labels, 'label')}.")
+        else:
+            lines.append("No image or label has changed.")
+    estimate = check.error_rate
+    if estimate is not None:
+        interval = f"95% interval {estimate.low:.1%} to {estimate.high:.1%}"
+        lines.append(f"Estimated error rate: {estimate.rate:.1%} ({interval}).")
     lines += [f"Note: {note}" for note in check.notes]
-    return [*lines, " ".join([f"{_HEADLINES[check.status]}.", *check.reasons])]
+    lines.append(" ".join([f"{_HEADLINES[check.status]}.", *check.reasons]))
+    return lines
 
 
-def _items(check: Check) -> Iterator[_Item]:
-    root, samples = (check.batch.root, {s.name: s for s in check.batch.samples}) if check.batch else (Path(), {})
-
-    def item(level: str, title: str, image: str | None, file: str | None, place: str | None, message: str) -> _Item:
-        line = re.fullmatch(r"line (\d+)", place or "")
-        path = file and Path(os.path.relpath(root / file, os.environ.get("GITHUB_WORKSPACE"))).as_posix()
-        where = ", ".join(filter(None, (image or file, place))) or "the batch"
-        return _Item(level, title, where, message, path, line[1] if line else None)
-
-    for found in check.findings:
-        level = "notice" if found.severity == "info" else found.severity
-        yield item(level, found.code, found.image, found.file, found.place, found.message)
-    for p in check.proposals:
-        place = None if p.position is None else samples[p.image].labels[p.position].place
-        message = f"{p.reason} Box at {p.xyxy[0]:.0f}, {p.xyxy[1]:.0f}; probability {p.score:.2f}."
-        yield item("warning", p.type, p.image, samples[p.image].file, place, message)
+def _items(check: Check) -> list[_Item]:
+    if check.batch is None:
+        return []
+    root = check.batch.root
+    samples = {sample.name: sample for sample in check.batch.samples}
+    items = [_finding_item(finding, root) for finding in check.findings]
+    items += [_proposal_item(proposal, samples[proposal.image], root) for proposal in check.proposals]
+    return items
 
 
-def _escaped(text: str, characters: str) -> str:
-    return "".join(f"%{ord(c):02X}" if c in characters else c for c in printable(text))
+def _finding_item(finding: Finding, root: Path) -> _Item:
+    return _Item(
+        level="notice" if finding.severity == "info" else finding.severity,
+        title=finding.code,
+        where=_where(finding.image or finding.file, finding.place),
+        message=finding.message,
+        file=_path_in_checkout(root, finding.file),
+        line=_line_number(finding.place),
+    )
 
 
-def _code(text: str) -> str:
-    """As entities in a code tag, where no markup, link or mention is recognised."""
-    plain = re.sub(r"[^\w .,%()]|_", lambda found: f"&#{ord(found[0])};", printable(text)[:CELL])
-    return f"<code>{plain}</code>"
+def _proposal_item(proposal: Proposal, sample: Sample, root: Path) -> _Item:
+    place = None if proposal.position is None else sample.labels[proposal.position].place
+    left, top, _, _ = proposal.xyxy
+    return _Item(
+        level="warning",
+        title=proposal.type,
+        where=_where(proposal.image or sample.file, place),
+        message=f"{proposal.reason} Box at {left:.0f}, {top:.0f}; probability {proposal.score:.2f}.",
+        file=_path_in_checkout(root, sample.file),
+        line=_line_number(place),
+    )
+
+
+def _where(name: str | None, place: str | None) -> str:
+    return ", ".join(part for part in (name, place) if part) or "the batch"
+
+
+def _path_in_checkout(root: Path, file: str | None) -> str | None:
+    """Relative to GitHub's workspace, or outside GitHub, to the current folder."""
+    if not file:
+        return None
+    return Path(os.path.relpath(root / file, os.environ.get("GITHUB_WORKSPACE"))).as_posix()
+
+
+def _line_number(place: str | None) -> str | None:
+    """A finding holds its place only as text, such as "line 3"."""
+    match = re.fullmatch(r"line (\d+)", place or "")
+    return match[1] if match else None

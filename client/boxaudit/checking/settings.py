@@ -9,7 +9,8 @@ from marshmallow import Schema, ValidationError, fields
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.records.schemas import field_errors
 
-_PATHS = (
+# These are relative to the folder of pyproject.toml.
+_PATH_SETTINGS = (
     "dataset",
     "images",
     "names",
@@ -21,35 +22,47 @@ _PATHS = (
     "policy",
     "junit",
 )
-_SOURCES = ("model", "url", "predictions")
+_TEXT_SETTINGS = ("url", "since", "format", "split", "group_by")
 _FIELDS: dict[str, fields.Field[Any]] = {
-    **{name: fields.String() for name in (*_PATHS, "url", "since", "format", "split", "group_by")},
+    **{name: fields.String() for name in (*_PATH_SETTINGS, *_TEXT_SETTINGS)},
     "max_error_rate": fields.Float(),
     "leakage": fields.Boolean(),
     "ignore": fields.List(fields.String()),
 }
+# A check takes only one of these, so any of them on the command line overrides all three in the file.
+_BACKEND_SETTINGS = ("model", "url", "predictions")
 
 
-def with_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """The command line's options, of which None is one not given, over the file's."""
-    given, settings = {name: value for name, value in given.items() if value is not None}, _read()
-    if given.keys() & _SOURCES:
-        settings = {name: value for name, value in settings.items() if name not in _SOURCES}
-    if "dataset" not in (options := settings | given):
+def with_settings(command_line: dict[str, Any]) -> dict[str, Any]:
+    """Fill in from the file the options that are None on the command line."""
+    overrides = {name: value for name, value in command_line.items() if value is not None}
+    file = _nearest_pyproject()
+    settings = {} if file is None else _read_settings(file)
+    if any(name in overrides for name in _BACKEND_SETTINGS):
+        settings = {name: value for name, value in settings.items() if name not in _BACKEND_SETTINGS}
+    options = settings | overrides
+    if "dataset" not in options:
         raise BoxauditError("Name the dataset, or set `dataset` under [tool.boxaudit.check] in pyproject.toml.")
     return options
 
 
-def _read() -> dict[str, Any]:
-    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
-    if (file := next((file for file in files if file.is_file()), None)) is None:
-        return {}
+def _nearest_pyproject() -> Path | None:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        file = folder / "pyproject.toml"
+        if file.is_file():
+            return file
+    return None
+
+
+def _read_settings(file: Path) -> dict[str, Any]:
     try:
-        table = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {}).get("boxaudit", {}).get("check", {})
-        settings = Schema.from_dict(_FIELDS)().load({name.replace("-", "_"): value for name, value in table.items()})
+        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        table = document.get("tool", {}).get("boxaudit", {}).get("check", {})
+        table = {name.replace("-", "_"): value for name, value in table.items()}
+        settings = Schema.from_dict(_FIELDS)().load(table)
     except ValidationError as error:
-        faults = " ".join(f"{name.replace('_', '-')}: {text}" for name, text in field_errors(error).items())
+        faults = " ".join(f"{name.replace('_', '-')}: {message}" for name, message in field_errors(error).items())
         raise BoxauditError(f"[tool.boxaudit.check] in {file} is wrong. {faults}") from error
     except (ValueError, AttributeError) as error:
         raise BoxauditError(f"{file} cannot be read as TOML: {error}.") from error
-    return {name: file.parent / value if name in _PATHS else value for name, value in settings.items()}
+    return {name: file.parent / value if name in _PATH_SETTINGS else value for name, value in settings.items()}
