@@ -38,11 +38,12 @@ def test_a_report_is_ranked_and_reads_back(shapes):
 
 
 def with_error(query, kind):
-    first, rest = query.labels[0], query.labels[1:]
+    first, *rest = query.labels
     x1, y1, x2, y2 = first.xyxy
     if kind == "spurious":
         spots = geometry.stack((x, y, x + 40, y + 40) for x in range(0, 216, 8) for y in range(0, 216, 8))
-        free = spots[geometry.iou(spots, geometry.stack(one.xyxy for one in query.labels)).sum(1).argmin()]
+        labelled = geometry.stack(label.xyxy for label in query.labels)
+        free = spots[geometry.iou(spots, labelled).sum(1).argmin()]
         return replace(query, labels=(Label("ghost", "disc", tuple(free)), *query.labels))
     step = (x2 - x1) * (0.3 if x1 < 128 else -0.3)
     changed = {
@@ -58,7 +59,8 @@ def with_error(query, kind):
 def test_each_error_comes_first_with_its_type_and_fix(inspector, clean, kind, method):
     right = 0
     for query in clean:
-        top, truth = inspector.inspect(replace(with_error(query, kind), method=method)).proposals[0], query.labels[0]
+        top = inspector.inspect(replace(with_error(query, kind), method=method)).proposals[0]
+        truth = query.labels[0]
         if top.type == kind == "spurious":
             right += top.annotation_id == "ghost" and top.suggestion.xyxy is None
         elif top.type == kind:
@@ -98,7 +100,8 @@ def test_an_image_of_any_shape_is_inspected(inspector, size, tmp_path):
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(html)
 
     def handle_starttag(self, tag, attrs):
@@ -122,10 +125,11 @@ def test_an_audit_goes_on_past_bad_input_and_keeps_text_as_text(model, embedded,
 
     backend = ["--model", str(model)] if through == "model" else ["--url", embedded]
     assert main(["audit", str(tmp_path), *backend, "--out", str(tmp_path / "out")]) == 1
-    report, said = boxaudit.read_report(tmp_path / "out"), capsys.readouterr().out
-    assert sorted(found.code for found in report.findings) == ["image_missing", "image_unreadable", "malformed_box"]
+    report = boxaudit.read_report(tmp_path / "out")
+    output = capsys.readouterr().out
+    assert sorted(finding.code for finding in report.findings) == ["image_missing", "image_unreadable", "malformed_box"]
     assert report.proposals and report.summary.unchecked_classes == (HOSTILE,)
-    assert "2 of 5 images could not be checked" in said and "\x1b" not in said and "\n::" not in said
+    assert "2 of 5 images could not be checked" in output and "\x1b" not in output and "\n::" not in output
     page = Page((tmp_path / "out/report.html").read_text())
     assert "image" in page.tags and not {"script", "img"} & set(page.tags) and HOSTILE in page.text
 
@@ -151,8 +155,8 @@ def test_a_fit_repeats_for_its_seed_also_from_the_cache_and_after_an_interruptio
 def test_a_dataset_too_small_to_fit_on_is_told_what_to_use(tmp_path, capsys):
     demo.make_dataset(tmp_path, 4, seed=0)
     assert main(["audit", str(tmp_path), "--out", str(tmp_path / "out")]) == 2
-    said = capsys.readouterr().err
-    assert "too small" in said and "--model" in said
+    output = capsys.readouterr().err
+    assert "too small" in output and "--model" in output
 
 
 def test_a_model_never_replaces_a_folder_of_other_files(shapes, tmp_path):
@@ -178,8 +182,8 @@ def test_a_model_that_cannot_be_loaded_says_why(shapes, model, tmp_path, file, c
 
 def test_describe_and_help_work_without_the_engine(shapes):
     command = without("torch", "flask", "lightgbm")
-    assert "audit" in subprocess.check_output([*command, "--help"], text=True)
-    description = json.loads(subprocess.check_output([*command, "describe", shapes[0], "--json"]))
+    assert "audit" in subprocess.check_output([*command, "--help"], text=True, timeout=120)
+    description = json.loads(subprocess.check_output([*command, "describe", shapes[0], "--json"], timeout=120))
     labels = len(json.loads((shapes[0] / "labels.json").read_text())["annotations"])
     assert [description[key] for key in ("format", "images", "annotations")] == ["coco", demo.IMAGES, labels]
 

@@ -25,7 +25,7 @@ HOSTILE = "a,b:%0A\n::error::x | [link](http://x) <b> @all"
 
 def git(*arguments):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
+    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, timeout=120)
 
 
 def commit():
@@ -35,7 +35,8 @@ def commit():
 
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
-    (folder := tmp_path / "repository").mkdir()
+    folder = tmp_path / "repository"
+    folder.mkdir()
     monkeypatch.chdir(folder)
     git("init", "--initial-branch", "main")
     return folder
@@ -66,15 +67,19 @@ def coco(repository):
 
 
 def edit(file, change):
-    change(document := json.loads(file.read_text()))
+    document = json.loads(file.read_text())
+    change(document)
     file.write_text(json.dumps(document, indent=1))
 
 
 def outcome(result):
-    return result.status, [sample.name for sample in result.batch.samples], [found.code for found in result.findings]
+    images = [sample.name for sample in result.batch.samples]
+    codes = [finding.code for finding in result.findings]
+    return result.status, images, codes
 
 
-A, NEW = "train/images/a.png", "train/images/new é.png"
+A = "train/images/a.png"
+NEW = "train/images/new é.png"
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,7 @@ def test_only_what_changed_is_checked(yolo, files, expected, committed):
 
 
 def test_without_since_old_faults_count_and_a_rule_can_be_ignored(yolo):
-    assert {found.code for found in boxaudit.check(yolo).findings} == {"no_area", "no_label_file"}
+    assert {finding.code for finding in boxaudit.check(yolo).findings} == {"no_area", "no_label_file"}
     assert boxaudit.check(yolo, ignore=["no_area", "no_label_file"]).passed
 
 
@@ -122,7 +127,7 @@ def test_a_reordered_class_list_fails_unless_the_labels_follow_it(yolo):
 def test_changes_are_found_inside_one_coco_file(coco):
     def change(document):
         document["annotations"][0]["bbox"][0] += 4
-        document["annotations"] = [one | {"id": one["id"] + 100} for one in reversed(document["annotations"])]
+        document["annotations"] = [label | {"id": label["id"] + 100} for label in reversed(document["annotations"])]
 
     edit(coco, change)
     assert outcome(boxaudit.check(coco, since="main")) == ("passed", ["images/shapes-000.jpg"], [])
@@ -166,17 +171,17 @@ def test_what_cannot_be_checked_never_passes(yolo, repository, capsys):
 
 def test_settings_come_from_pyproject_and_it_needs_no_torch(yolo, repository):
     (repository / "pyproject.toml").write_text('[tool.boxaudit.check]\ndataset = "data"\nignore = ["no_label_file"]\n')
-    run = subprocess.run([*without("torch", "flask"), "check", "--json"], cwd=yolo, capture_output=True, text=True)
-    assert run.returncode == 1 and [found["code"] for found in json.loads(run.stdout)["findings"]] == ["no_area"]
+    command = [*without("torch", "flask"), "check", "--json"]
+    run = subprocess.run(command, cwd=yolo, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 1 and [finding["code"] for finding in json.loads(run.stdout)["findings"]] == ["no_area"]
     (repository / "pyproject.toml").write_text("[tool.boxaudit.check]\nmax-eror-rate = 0.1\n")
     assert main(["check", "data"]) == 2
 
 
 def test_it_works_as_a_hook_from_the_first_commit_on(repository):
     demo.make_dataset(repository / "data", 2, seed=5, error_rate=0)
-    (hook := repository / ".git/hooks/pre-commit").write_text(
-        f"#!/bin/sh\n{sys.executable} -m boxaudit check data --since HEAD"
-    )
+    hook = repository / ".git/hooks/pre-commit"
+    hook.write_text(f"#!/bin/sh\n{sys.executable} -m boxaudit check data --since HEAD")
     hook.chmod(0o755)
     commit()
     edit(repository / "data/labels.json", lambda document: document["annotations"][0].update(bbox=[1, 1, 0, 0]))
@@ -194,16 +199,17 @@ def test_text_stays_text_in_every_output(coco, repository, monkeypatch, capsys):
         ]
 
     edit(coco, change)
-    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary := repository / "summary.md"))
+    summary = repository / "summary.md"
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     assert main(["check", "data", "--github", "--junit", "junit.xml", "--out", "report"]) == 1
     commands = [line for line in capsys.readouterr().out.splitlines() if line.lstrip().startswith("::")]
-    assert len(commands) == 10 and all(
-        re.match(r"::error (file=data/labels.json,)?title=[\w ]+::", c) for c in commands
-    )
+    assert len(commands) == 10
+    assert all(re.match(r"::error (file=data/labels.json,)?title=[\w ]+::", c) for c in commands)
     assert "%250A" in commands[1] and not re.search(r"<b>|\[link|@all|://", summary.read_text())
     names = [case.get("name") for case in ElementTree.parse("junit.xml").iter("testcase")]
     assert len(names) == len(set(names)) == 33
-    assert "did not pass" in (page := (repository / "report/report.html").read_text()) and "<b> @all" not in page
+    page = (repository / "report/report.html").read_text()
+    assert "did not pass" in page and "<b> @all" not in page
 
 
 def batch(folder, images, error_rate):

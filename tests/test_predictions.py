@@ -18,16 +18,18 @@ NAMES = ["cat", "dog", "bird"]
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
     """clean.json, its corrupted copy, and a good model's results.json."""
-    folder, rng = tmp_path_factory.mktemp("world"), np.random.default_rng(0)
+    folder = tmp_path_factory.mktemp("world")
+    rng = np.random.default_rng(0)
     images = [{"id": 10 * i, "file_name": f"{i}.jpg", "width": 640, "height": 480} for i in range(1, 121)]
-    annotations, results = [], []
+    annotations = []
+    results = []
     for image in images:
         for cell in rng.permutation(12)[:5].tolist():
             bbox = np.array([cell % 4 * 160, cell // 4 * 160, 0, 0]) + rng.uniform([5, 5, 40, 40], [40, 40, 110, 110])
             record = {"image_id": image["id"], "category_id": 5 + int(rng.integers(3))}
             annotations.append(record | {"id": len(annotations), "bbox": bbox.tolist()})
-            seen = record | {"bbox": (bbox + rng.normal(0, 2, 4)).tolist(), "score": rng.uniform(0.6, 0.99)}
-            results += [seen, seen | {"category_id": 5 + int(rng.integers(3)), "score": rng.uniform(0, 0.1)}]
+            detection = record | {"bbox": (bbox + rng.normal(0, 2, 4)).tolist(), "score": rng.uniform(0.6, 0.99)}
+            results += [detection, detection | {"category_id": 5 + int(rng.integers(3)), "score": rng.uniform(0, 0.1)}]
         results.append(record | {"bbox": rng.uniform(20, 200, 4).tolist(), "score": rng.uniform(0, 0.4)})
     categories = [{"id": 5 + i, "name": name} for i, name in enumerate(NAMES)]
     write(folder, {"clean.json": {"images": images, "annotations": annotations, "categories": categories}})
@@ -38,12 +40,10 @@ def world(tmp_path_factory):
 @pytest.fixture(scope="module")
 def audited(world):
     command = without("torch", "openvino", "flask")
-    subprocess.run(
-        [*command, "audit", "noisy/noisy.json", "--predictions", "results.json", "--out", "out"], cwd=world, check=True
-    )
-    subprocess.run(
-        [*command, "evaluate", "out", "--truth", "noisy/truth.json", "--out", "figures"], cwd=world, check=True
-    )
+    audit = ["audit", "noisy/noisy.json", "--predictions", "results.json", "--out", "out"]
+    evaluate = ["evaluate", "out", "--truth", "noisy/truth.json", "--out", "figures"]
+    for arguments in (audit, evaluate):
+        subprocess.run([*command, *arguments], cwd=world, check=True, timeout=300)
     return boxaudit.read_report(world / "out")
 
 
@@ -63,17 +63,17 @@ def test_the_model_folder_holds_the_predictions_for_every_method(world, audited,
 
 
 def test_images_that_the_model_was_not_run_on_are_unchecked_and_not_flagged(world, tmp_path):
-    results = [one for one in json.loads((world / "results.json").read_text()) if one["image_id"] <= 100]
-    report = boxaudit.audit(
-        world / "clean.json", predictions=write(tmp_path, {"r.json": results}) / "r.json", out=tmp_path
-    )
-    assert report.summary.images_not_checked == 110 and {found.code for found in report.findings} == {"no_predictions"}
+    results = json.loads((world / "results.json").read_text())
+    write(tmp_path, {"r.json": [result for result in results if result["image_id"] <= 100]})
+    report = boxaudit.audit(world / "clean.json", predictions=tmp_path / "r.json", out=tmp_path)
+    assert report.summary.images_not_checked == 110
+    assert {finding.code for finding in report.findings} == {"no_predictions"}
     assert report.method == "uncalibrated" and max(p.score for p in report.proposals) < 0.3
 
 
 def test_classes_that_are_numbered_another_way_are_noticed_and_can_be_paired(world, tmp_path):
     results = json.loads((world / "results.json").read_text())[:110]
-    write(tmp_path, {"r.json": [one | {"category_id": one["category_id"] + 1} for one in results]})
+    write(tmp_path, {"r.json": [result | {"category_id": result["category_id"] + 1} for result in results]})
     options = {"predictions": tmp_path / "r.json", "out": tmp_path / "out"}
     with pytest.raises(boxaudit.ModelError, match="number their classes differently"):
         boxaudit.audit(world / "clean.json", **options)
@@ -99,13 +99,11 @@ AS_YOLO = {"a.jpg": None, "a.txt": YOLO_LINE, "classes.txt": "cat"}
     ],
 )
 def test_predictions_as_tools_write_them_read_alike(tmp_path, dataset, files):
-    found = read_predictions(write(tmp_path, files) / "p", read_dataset(write(tmp_path / "data", dataset)))
-    assert ([found.names[c] for c in found.classes], found.images.tolist(), found.scores.tolist()) == (
-        ["cat"],
-        [0],
-        [0.5],
-    )
-    assert found.xyxy.tolist() == [pytest.approx([10, 20, 50, 60])]
+    predictions = read_predictions(write(tmp_path, files) / "p", read_dataset(write(tmp_path / "data", dataset)))
+    assert [predictions.names[index] for index in predictions.classes] == ["cat"]
+    assert predictions.images.tolist() == [0]
+    assert predictions.scores.tolist() == [0.5]
+    assert predictions.xyxy.tolist() == [pytest.approx([10, 20, 50, 60])]
 
 
 @pytest.mark.parametrize(

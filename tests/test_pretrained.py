@@ -26,17 +26,22 @@ DETR = "facebook/detr-resnet-50"
 @pytest.fixture(scope="module")
 def portraits(tmp_path_factory):
     """Two people an image. One is labelled as a dog, one has no label, and one is of a class that DETR lacks."""
-    folder, rng = tmp_path_factory.mktemp("portraits"), np.random.default_rng(0)
-    portrait, annotations = Image.open(get_sample_data("grace_hopper.jpg")), []
+    folder = tmp_path_factory.mktemp("portraits")
+    rng = np.random.default_rng(0)
+    portrait = Image.open(get_sample_data("grace_hopper.jpg"))
+    annotations = []
     for number in range(30):
         image = Image.fromarray(rng.integers(90, 200, (12, 16, 3), dtype=np.uint8)).resize((400, 300))
         for left in (0, 200):
             width = int(rng.integers(110, 170))
-            x, y, height = left + int(rng.integers(200 - width)), int(rng.integers(90)), width * 600 // 512
+            height = width * portrait.height // portrait.width
+            x = left + int(rng.integers(200 - width))
+            y = int(rng.integers(90))
             image.paste(portrait.resize((width, height)), (x, y))
             annotations.append({"image_id": number, "category_id": 0, "bbox": [x, y, width, height]})
         image.save(folder / f"{number * 10}.jpg")
-    annotations[0]["category_id"], annotations[4]["category_id"] = 1, 2
+    annotations[0]["category_id"] = 1
+    annotations[4]["category_id"] = 2
     coco = {
         "images": [{"id": number, "file_name": f"{number * 10}.jpg"} for number in range(30)],
         "annotations": annotations[:-1],
@@ -88,7 +93,8 @@ def test_a_bare_detector_is_served_uncalibrated_and_still_ranks(portraits, small
         {"id": n, "category": name, "bbox": coco["annotations"][n]["bbox"]} for n, name in enumerate(["Dog", "man"])
     ]
     with serve("--model", small_detr, "--map", "person=man") as (url, _), boxaudit.Client(url) as client:
-        inspection, info = client.inspect(portraits / "0.jpg", labels), client.model()
+        inspection = client.inspect(portraits / "0.jpg", labels)
+        info = client.model()
     assert not inspection.calibrated and not info.calibrated and "uncalibrated" in info.warnings[0]
     top = next(proposal for proposal in inspection.proposals if proposal.annotation_id is not None)
     assert (top.annotation_id, top.type, top.suggestion.category, top.score > 0.8) == (0, "wrong_class", "man", True)
@@ -99,7 +105,8 @@ def test_a_detector_that_scores_each_class_apart_is_read_as_its_processor_reads_
     backbone = ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_features=["stage4"])
     sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
     config = ConditionalDetrConfig(backbone_config=backbone, num_queries=5, id2label={0: "a", 1: "b"}, **sizes)
-    model, processor = AutoModelForObjectDetection.from_config(config).eval(), ConditionalDetrImageProcessor()
+    model = AutoModelForObjectDetection.from_config(config).eval()
+    processor = ConditionalDetrImageProcessor()
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
     outputs = model(**processor(images=Image.open(portraits / "0.jpg"), return_tensors="pt"))

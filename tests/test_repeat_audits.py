@@ -16,17 +16,24 @@ from boxaudit_engine.model import fitting
 def again(shapes, tmp_path, monkeypatch):
     """A copy of the demo and its audit, and a function that audits it and says which images were inspected."""
     shutil.copytree(shapes[0].parent, tmp_path, dirs_exist_ok=True)
-    inspected, real = [], Inspector.inspect
+    inspected = []
+    real_inspect = Inspector.inspect
+
+    def recording_inspect(self, query):
+        inspected.append(query.name)
+        return real_inspect(self, query)
 
     def refuse(*_, **__):
         raise InterruptedError("fitting again")
 
-    monkeypatch.setattr(Inspector, "inspect", lambda self, query: inspected.append(query.name) or real(self, query))
+    monkeypatch.setattr(Inspector, "inspect", recording_inspect)
     monkeypatch.setattr(fitting, "fit", refuse)
 
     def audit(**options):
         inspected.clear()
-        return boxaudit.audit(tmp_path / "shapes", **{"out": tmp_path / "shapes-audit"} | options), sorted(inspected)
+        options.setdefault("out", tmp_path / "shapes-audit")
+        report = boxaudit.audit(tmp_path / "shapes", **options)
+        return report, sorted(inspected)
 
     return audit
 
@@ -61,7 +68,8 @@ def test_it_fits_again_when_asked_or_when_much_has_changed(again, tmp_path, opti
         again(**options)
 
 
-def test_the_quick_writer_and_reader_agree_with_the_schema(shapes):
-    report, schema = shapes[1].report, ReportSchema()
+def test_the_codecs_writer_and_reader_agree_with_the_schema(shapes):
+    report = shapes[1].report
+    schema = ReportSchema()
     plain = json.loads(json.dumps(codec.writer(schema)(report)))
     assert plain == schema.dump(report) and codec.reader(schema)(plain) == schema.load(plain) == report
