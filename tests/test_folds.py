@@ -17,7 +17,9 @@ from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import Query
 from boxaudit_core.runtime import hashing
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors.fitted import detector, training
+from boxaudit_engine.detectors.fitted import training
+from boxaudit_engine.detectors.fitted.features import FeatureExtractor
+from boxaudit_engine.detectors.fitted.network import Head
 from boxaudit_engine.inspector import Inspector
 from boxaudit_engine.model import fitting, folds
 
@@ -69,7 +71,8 @@ def test_a_pattern_groups_by_what_it_captures():
 
 @given(st.lists(st.integers(1, 5), min_size=6, max_size=12), st.integers(0, 99))
 def test_a_group_stays_in_one_fold_and_every_fold_gets_images(sizes, seed):
-    rng, videos = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
+    rng = np.random.default_rng(seed)
+    videos = np.repeat(np.arange(len(sizes)), sizes)
     prints = [
         fingerprints.Fingerprint(f"v{video}.mp4_{i}.jpg", f"{i:x}", rng.integers(256, size=(similarity.THUMBNAIL,) * 2))
         for i, video in enumerate(videos)
@@ -93,7 +96,8 @@ def test_copies_of_one_image_are_refused():
 
 def test_a_bounded_sample_keeps_rare_classes():
     counts = np.zeros((1000, 2))
-    counts[:, 0], counts[990:, 1] = 5, 1
+    counts[:, 0] = 5
+    counts[990:, 1] = 1
     sample = fitting.bounded_sample(counts, 50, seed=0)
     assert len(sample) == 50 and set(range(990, 1000)) <= set(sample)
 
@@ -104,7 +108,8 @@ def test_no_image_is_judged_by_a_head_that_trained_on_it_or_on_a_near_duplicate(
     coco = json.loads((tmp_path / "labels.json").read_text())
     family = {image["file_name"]: image["id"] for image in coco["images"]}
     for image in coco["images"][:6]:
-        name, source = f"images/other-{'uvwxyz'[image['id']]}.jpg", tmp_path / image["file_name"]
+        name = f"images/other-{'uvwxyz'[image['id']]}.jpg"
+        source = tmp_path / image["file_name"]
         if image["id"] % 2:
             shutil.copyfile(source, tmp_path / name)
         else:
@@ -116,19 +121,21 @@ def test_no_image_is_judged_by_a_head_that_trained_on_it_or_on_a_near_duplicate(
     dataset = read_dataset(tmp_path)
     family_of = {hashing.digest(sample.path.read_bytes()): family[sample.name] for sample in dataset.samples}
 
-    calls, real_maps, real_scene = [], detector.FittedDetector._maps, detector.Head.scene
+    calls = []
+    real_maps = FeatureExtractor.maps
+    real_first_stage = Head.first_stage
 
-    def maps(self, subject):
+    def maps_marked_with_family(self, subject):
         real = real_maps(self, subject)
         return real | {"family": np.full(real["coarse"].shape[:2], family_of[subject.digest])}
 
-    def watched_scene(self, maps, *options):
-        result = real_scene(self, maps, *options)
+    def watched_first_stage(self, maps, **options):
+        result = real_first_stage(self, maps, **options)
         calls.append((id(self), maps["family"].item(0), result.objectness_logits.requires_grad))
         return result
 
-    monkeypatch.setattr(detector.FittedDetector, "_maps", maps)
-    monkeypatch.setattr(detector.Head, "scene", watched_scene)
+    monkeypatch.setattr(FeatureExtractor, "maps", maps_marked_with_family)
+    monkeypatch.setattr(Head, "first_stage", watched_first_stage)
     monkeypatch.setattr(training, "MIN_STEPS", 200)
     model = fitting.fit(dataset)
     trained = {(head, image) for head, image, learning in calls if learning}

@@ -7,23 +7,24 @@ import pytest
 import torch
 from torchvision.ops import roi_align
 
-from boxaudit_engine.backbones.features import CHANNELS
-from boxaudit_engine.detectors.fitted.network import Head, pool
+from boxaudit_engine.backbones.spec import DEFAULT
+from boxaudit_engine.detectors.fitted.network import ROI_DELTA_GAIN, Head, roi_pool
 from boxaudit_engine.detectors.fitted.view import FittedView
 from boxaudit_engine.evidence import FirstStage, SecondStage, Targets
 from boxaudit_engine.methods import loss
 
 
 def test_an_injected_label_gets_all_four_terms():
-    head = Head(classes=2).requires_grad_(False)
+    head = Head(classes=2, channels=DEFAULT.channels).requires_grad_(False)
     for parameter in head.parameters():
         parameter.zero_()
     # Every anchor proposes a 40 px square on itself with logit -3. Every box gets the same three
     # class logits, and has its right edge moved out by a tenth of its width.
     head.class_out.bias[:] = torch.tensor([0.7, 0.2, 0.1]).log()
-    head.box_out.bias[2] = 1 / 0.3
+    head.box_out.bias[2] = 1 / ROI_DELTA_GAIN
     cells = {"coarse": 8, "middle": 16, "fine": 32}
-    view = FittedView(head, {level: np.zeros((n, n, CHANNELS[level]), np.float16) for level, n in cells.items()})
+    maps = {level: np.zeros((side, side, DEFAULT.channels[level]), np.float16) for level, side in cells.items()}
+    view = FittedView(head, maps)
 
     # Centred on the anchor at (60, 60), 50 px wide and 40 high.
     boxes = loss.label_losses(view, Targets(np.array([[35.0, 40, 85, 80]]), np.array([1])))
@@ -64,4 +65,4 @@ def test_pooling_is_roi_align():
     values = torch.randn(20, 30, 3, generator=torch.Generator().manual_seed(0))
     xyxy = torch.tensor([[20.0, 30, 95, 71], [101.5, 12.25, 110, 140]])
     expected = roi_align(values.permute(2, 0, 1)[None], [xyxy], 7, 1 / 8, sampling_ratio=1, aligned=True)
-    torch.testing.assert_close(pool(values, 8, xyxy, 7, 1.0), expected.flatten(2).transpose(1, 2))
+    torch.testing.assert_close(roi_pool(values, 8, xyxy, 7, 1.0), expected.flatten(2).transpose(1, 2))

@@ -29,7 +29,8 @@ from boxaudit_engine.inspector import Inspector
 from boxaudit_engine.methods import loss
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-CASCADE, FASTER = "cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco.py", "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
+CASCADE = "cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco.py"
+FASTER = "faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
 SMALL = """
 model = _base_.model
 model.backbone.update(depth=18, base_channels=8)
@@ -59,8 +60,8 @@ def view_and_inputs(detector):
     network = detector.network
     inputs, canvas_hw = detector.inputs(Image.fromarray(PIXELS))
     levels = network.extract_feat(inputs)
-    scene = FeatureMaps(levels, *network.rpn_head(levels), canvas_hw, tuple(inputs.shape[2:]))
-    return MMDetectionView(network, detector.classes, scene, canvas_hw[::-1]), inputs, canvas_hw
+    features = FeatureMaps(levels, *network.rpn_head(levels), canvas_hw, tuple(inputs.shape[2:]))
+    return MMDetectionView(network, detector.classes, features, canvas_hw[::-1]), inputs, canvas_hw
 
 
 def sample_for(inputs, canvas_hw):
@@ -83,12 +84,15 @@ model.train_cfg.rcnn.pos_weight = 2
     ("base", "changes"), [(CASCADE, ""), (FASTER, ""), (FASTER, GIOU)], ids=["cascade", "faster", "giou"]
 )
 def test_our_terms_reduce_to_mmdetections_own_training_loss(tmp_path, base, changes):
-    from_config = random_detector(config_file(tmp_path, base, SMALL + changes))
+    detector = random_detector(config_file(tmp_path, base, SMALL + changes))
     from mmdet.models.task_modules import RandomSampler
     from mmengine.structures import InstanceData
 
-    network, (view, inputs, canvas_hw) = from_config.network, view_and_inputs(from_config)
-    rpn, roi, sample = network.rpn_head, network.roi_head, sample_for(inputs, canvas_hw)
+    view, inputs, canvas_hw = view_and_inputs(detector)
+    network = detector.network
+    rpn = network.rpn_head
+    roi = network.roi_head
+    sample = sample_for(inputs, canvas_hw)
     cascade = base == CASCADE
     # Its samplers would draw some of the boxes at random. This one has room for all.
     rpn.sampler = RandomSampler(10**7, 0.5, add_gt_as_proposals=False)
@@ -115,9 +119,11 @@ def test_a_reading_is_mmdetections_own_prediction(tmp_path):
     detector = random_detector(config_file(tmp_path, CASCADE, SMALL))
     from mmengine.structures import InstanceData
 
-    (view, inputs, canvas_hw), network = view_and_inputs(detector), detector.network
-    given, metas = InstanceData(bboxes=torch.tensor(LABELS.xyxy).float()), [sample_for(inputs, canvas_hw).metainfo]
-    (theirs,) = network.roi_head.predict_bbox(network.extract_feat(inputs), metas, [given], None)
+    view, inputs, canvas_hw = view_and_inputs(detector)
+    network = detector.network
+    rois = InstanceData(bboxes=torch.tensor(LABELS.xyxy).float())
+    metas = [sample_for(inputs, canvas_hw).metainfo]
+    (theirs,) = network.roi_head.predict_bbox(network.extract_feat(inputs), metas, [rois], None)
     ours = view.read(LABELS.xyxy)
     np.testing.assert_allclose(ours.refined, theirs.bboxes, atol=1e-3)
     np.testing.assert_allclose(ours.probabilities, theirs.scores, atol=1e-5)
@@ -125,9 +131,10 @@ def test_a_reading_is_mmdetections_own_prediction(tmp_path):
 
 def test_merged_classes_share_their_probability_and_the_rest_are_background(tmp_path):
     config = config_file(tmp_path, FASTER, SMALL)
-    own = view_and_inputs(random_detector(config))[0].read(LABELS.xyxy[:2]).probabilities
+    unmerged = view_and_inputs(random_detector(config))[0].read(LABELS.xyxy[:2]).probabilities
     view = view_and_inputs(random_detector(config, ["vehicle"], {"car": "vehicle", "Truck": "vehicle"}))[0]
-    stage, vehicle = view.second_stage(LABELS.xyxy[:2], Targets(LABELS.xyxy[:1], np.array([0]))), own[:, [2, 7]].sum(1)
+    stage = view.second_stage(LABELS.xyxy[:2], Targets(LABELS.xyxy[:1], np.array([0])))
+    vehicle = unmerged[:, [2, 7]].sum(1)  # COCO's car and truck
     assert stage.cls_loss == pytest.approx(-np.log([vehicle[0], 1 - vehicle[1]]), rel=1e-3)
 
 
@@ -201,7 +208,7 @@ def trained(tmp_path_factory):
     coco["annotations"] = [one | {"area": one["bbox"][2] * one["bbox"][3]} for one in coco["annotations"]]
     (folder / "data/labels.json").write_text(json.dumps(coco))
     command = [sys.executable, BENCHMARKS / "training.py", folder / "data/labels.json", folder / "data", folder]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=600)
     return folder, [str(folder / "config.py"), "--checkpoint", str(folder / "epoch_1.pth"), "--map", "disc=Circle"]
 
 
@@ -214,10 +221,8 @@ def test_a_training_checkpoint_audits_and_answers_through_flask_and_torchserve(t
     assert "uncalibrated" in capsys.readouterr().out and report.method == "uncalibrated"
     assert report.estimated_errors is None and not report.summary.unchecked_classes
 
-    sample, inspector = (
-        read_dataset(tmp_path / "labels.json", folder / "data").samples[0],
-        Inspector.load(tmp_path / "out/model"),
-    )
+    sample = read_dataset(tmp_path / "labels.json", folder / "data").samples[0]
+    inspector = Inspector.load(tmp_path / "out/model")
     queries = [Query(sample.path.read_bytes(), sample.labels, sample.name, method) for method in METHODS]
     expected = [inspector.inspect(query) for query in queries]
     assert all(one.proposals and not one.calibrated for one in expected)

@@ -12,7 +12,8 @@ from boxaudit_core import geometry
 from boxaudit_core.duplicates import fingerprints
 from boxaudit_core.formats import read_dataset
 from boxaudit_core.records import ERROR_TYPES, Label
-from boxaudit_engine.backbones import features
+from boxaudit_engine.backbones import canvas, networks
+from boxaudit_engine.backbones.spec import DEFAULT
 from boxaudit_engine.methods.calibrated import calibration
 from boxaudit_engine.methods.calibrated.synthetic_errors import FAULTS, SyntheticErrors, Table
 from boxaudit_engine.model import augmentation
@@ -22,7 +23,8 @@ def mixture(rng, rate):
     """Given rows of which `rate` are wrong, as many planted ones, and one clue that mostly tells them apart."""
     count = 4000
     wrong = np.append(rng.random(count) < rate, np.ones(count, dtype=bool))
-    clues, given = np.column_stack([rng.normal(3.5 * wrong, 1), np.ones(2 * count)]), np.arange(2 * count) < count
+    clues = np.column_stack([rng.normal(3.5 * wrong, 1), np.ones(2 * count)])
+    given = np.arange(2 * count) < count
     origin = np.where(given, np.arange(2 * count), -1)
     return Table(clues, (~given).astype(int), rng.integers(3, size=2 * count), origin, origin * 0 - 1, given), wrong
 
@@ -70,12 +72,13 @@ def test_one_box_around_two_objects_is_split(inspector, clean):
             others = [label for index, label in enumerate(query.labels) if index not in pair]
             proposals = inspector.inspect(replace(query, labels=(merged, *others))).proposals
             parts = geometry.stack(next(p for p in proposals if p.annotation_id == "both").suggestion.parts)
-            tried, right = tried + 1, right + (geometry.iou(parts, xyxy[pair]) > 0.7).sum() // 2
+            tried += 1
+            right += (geometry.iou(parts, xyxy[pair]) > 0.7).sum() // 2
     assert right >= max(tried - 2, 3)
 
 
 def refitted(folder, change):
-    """A small audit of shapes with correct labels, after `change` has had its way with the COCO file."""
+    """A small audit of shapes with correct labels, after `change` has edited the COCO file."""
     demo.make_dataset(folder, 36, seed=4, error_rate=0)
     coco = json.loads((folder / "labels.json").read_text())
     changed = change(coco)
@@ -114,14 +117,14 @@ def test_one_class_with_half_of_its_objects_unlabelled(tmp_path):
     ("object_px", "image_px", "side"), [(90, 500, 16), (36, 600, 32), (12, 500, 32), (60, 2000, 48), (25, 4000, 64)]
 )
 def test_small_objects_in_large_images_get_a_larger_canvas(object_px, image_px, side):
-    assert features.choose_side(np.full(9, object_px / image_px), image_px) == side
+    assert canvas.choose_side(np.full(9, object_px / image_px), image_px) == side
 
 
 def test_tiles_of_a_large_canvas_are_put_back_in_place():
     image = Image.new("RGB", (800, 560), "grey")
     image.paste("red", (640, 64, 720, 144))
-    semantic = features.raw_maps([image], (50, 35))[0]["coarse"][..., :768]
-    whole = features.raw_maps([image.crop((400, 0, 800, 272))], (25, 17))[0]["coarse"][..., :768]
+    semantic = networks.raw_maps(DEFAULT, [image], (50, 35))[0]["coarse"][..., :768]
+    whole = networks.raw_maps(DEFAULT, [image.crop((400, 0, 800, 272))], (25, 17))[0]["coarse"][..., :768]
     assert semantic.shape[:2] == (35, 50)
     assert (semantic[:17, 25:] - whole).abs().mean() < 0.1 * (semantic[:17, :25] - whole).abs().mean()
 
@@ -146,7 +149,9 @@ def test_augmented_exports_are_warned_of(shapes, tmp_path):
 
 def test_a_class_that_is_often_taken_for_one_other_is_not_taken_to_be_sound():
     """Planting makes wrong labels of every class, and the real ones are all of one."""
-    rng, rounds, wrong_class = np.random.default_rng(0), 3, FAULTS.index("wrong_class")
+    rng = np.random.default_rng(0)
+    rounds = 3
+    wrong_class = FAULTS.index("wrong_class")
     classes = rng.choice(3, 6000, p=[0.8, 0.15, 0.05])
     real = (classes == 1) & (rng.random(6000) < 0.4)
     planted = np.append(np.zeros(6000, dtype=bool), rng.random(6000 * rounds) < 0.06)
@@ -154,7 +159,8 @@ def test_a_class_that_is_often_taken_for_one_other_is_not_taken_to_be_sound():
     agreement = np.where(planted | np.tile(real, rounds + 1), 0.05, 0.9) + np.tile(
         rng.normal(0, 0.03, 6000), rounds + 1
     )
-    origin, columns = np.tile(np.arange(6000), rounds + 1), ["agreement", "class_share"]
+    origin = np.tile(np.arange(6000), rounds + 1)
+    columns = ["agreement", "class_share"]
     clues = np.column_stack([agreement, np.array([0.8, 0.15, 0.05])[labelled]])
     table = Table(
         clues, planted * wrong_class, origin % 3, origin, np.where(planted, origin, -1), np.arange(len(origin)) < 6000

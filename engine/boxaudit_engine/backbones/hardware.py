@@ -10,6 +10,7 @@ from boxaudit_core.errors import BoxauditError
 from boxaudit_core.geometry import Array
 
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GPU_BATCH_SIZE = 16
 
 
 def device() -> torch.device:
@@ -18,18 +19,19 @@ def device() -> torch.device:
 
 @cache
 def cores() -> int:
-    """As many as torch started with, which heeds OMP_NUM_THREADS."""
+    """The number of threads that torch started with, which follows OMP_NUM_THREADS."""
     return torch.get_num_threads()
 
 
 def batch_size() -> int:
-    """A CPU gains nothing from batches."""
-    return 16 if torch.cuda.is_available() else 1
+    """How many images go through the backbones at once. A CPU gains nothing from batches."""
+    return _GPU_BATCH_SIZE if torch.cuda.is_available() else 1
 
 
 def precision() -> str:
-    """For backbones: half only where the processor has instructions for it, unless BOXAUDIT_PRECISION says."""
-    if chosen := os.environ.get("BOXAUDIT_PRECISION"):
+    """The backbones' precision: BOXAUDIT_PRECISION if set, or else 16 bits if the processor supports them natively."""
+    chosen = os.environ.get("BOXAUDIT_PRECISION")
+    if chosen:
         if chosen not in _PRECISIONS:
             raise BoxauditError(f"BOXAUDIT_PRECISION must be one of {', '.join(_PRECISIONS)}; got {chosen!r}.")
         return chosen

@@ -1,4 +1,4 @@
-"""A view's last few answers, since the methods ask about the same boxes several times."""
+"""Caches a view's last few results, since the methods ask about the same boxes several times."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -6,18 +6,25 @@ from typing import Generic, TypeVar
 from boxaudit_core.geometry import Array
 
 T = TypeVar("T")
-KEPT = 8
+MAX_RESULTS = 8
 
 
-class Recent(Generic[T]):
-    """By whole batch. A box's last digits depend on its batch, and an answer must not depend on earlier questions."""
+class RecentResults(Generic[T]):
+    """A least-recently-used cache whose key is a whole batch of boxes.
+
+    The last digits of a box's result depend on the batch that it was computed in. Caching box by box would
+    make a result depend on what was asked before.
+    """
 
     def __init__(self) -> None:
-        self._answers: dict[bytes, T] = {}
+        # In order of use, oldest first.
+        self._results: dict[bytes, T] = {}
 
     def get(self, xyxy: Array, compute: Callable[[Array], T]) -> T:
         key = xyxy.tobytes()
-        self._answers[key] = answer = self._answers.pop(key) if key in self._answers else compute(xyxy)
-        if len(self._answers) > KEPT:
-            del self._answers[next(iter(self._answers))]
-        return answer
+        result = self._results.pop(key) if key in self._results else compute(xyxy)
+        self._results[key] = result
+        if len(self._results) > MAX_RESULTS:
+            oldest = next(iter(self._results))
+            del self._results[oldest]
+        return result

@@ -1,167 +1,145 @@
-"""The fitted detector as a whole: its features, its heads, and fitting them side by side."""
+"""The fitted detector as a whole: frozen features, and one head for each fold."""
 
-import queue
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
-from boxaudit_core import geometry, images
+from boxaudit_core import geometry
 from boxaudit_core.geometry import Array
-from boxaudit_core.runtime import hashing
-from boxaudit_core.runtime.parallel import parallel_map
 from boxaudit_core.runtime.progress import Progress
-from boxaudit_engine.backbones import features, hardware
-from boxaudit_engine.backbones.features import Maps, Projection
+from boxaudit_engine.backbones import canvas, hardware
+from boxaudit_engine.backbones.projection import Maps, Projection
+from boxaudit_engine.backbones.spec import DEFAULT, FORMAT_1, BackboneSpec
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.fitted import training
+from boxaudit_engine.detectors.fitted.concurrency import run_concurrently
+from boxaudit_engine.detectors.fitted.features import FeatureExtractor
 from boxaudit_engine.detectors.fitted.network import Head
 from boxaudit_engine.detectors.fitted.objective import TrainingTargets
 from boxaudit_engine.detectors.fitted.view import FittedView
 from boxaudit_engine.evidence import ImageRef, Targets, View
 from boxaudit_engine.labelling import Example
-from boxaudit_engine.model.folds import FOLDS
 
-PROJECTION_IMAGES, BATCHES_AT_ONCE = 24, 3
+# Stored weights are named "heads.<fold>.<parameter>". All others are the projection's.
+_HEADS_PREFIX = "heads."
 
 
 def canvas_side(examples: Sequence[Example]) -> int:
-    shares = [geometry.area(e.labelling.targets.xyxy) / np.prod(e.subject.size_wh) for e in examples]
-    pixels = np.median([np.prod(e.subject.size_wh) for e in examples])
-    return features.choose_side(np.sqrt(np.concatenate(shares)), pixels**0.5)
+    """The side of the canvas, in cells, that suits the sizes of these images and their objects."""
+    image_areas = []
+    area_shares = []
+    for example in examples:
+        image_area = np.prod(example.subject.size_wh)
+        image_areas.append(image_area)
+        area_shares.append(geometry.area(example.labelling.targets.xyxy) / image_area)
+    relative_sizes = np.sqrt(np.concatenate(area_shares))
+    return canvas.choose_side(relative_sizes, image_side=np.median(image_areas) ** 0.5)
 
 
 class FittedDetector:
-    def __init__(self, side: int, projection: Projection, heads: Sequence[Head], cache: DiskCache | None) -> None:
-        self.side, self._projection, self._heads, self._cache = side, projection, heads, cache
+    """The head of fold k trains on every fold but k, so that it can judge the images of fold k."""
 
-    def view(self, subject: ImageRef, fold: int) -> View:
-        return FittedView(self._heads[fold], self._maps(subject), subject.size_wh)
-
-    def warm_up(self) -> None:
-        raw = features.raw_maps([Image.new("RGB", (64, 48))], features.grid((4, 3), self.side))
-        FittedView(self._heads[0], self._projection(*raw)).read(np.array([[8.0, 8, 40, 40]]))
-
-    def settings(self) -> dict[str, Any]:
-        return {"side": self.side}
-
-    def weights(self) -> dict[str, Array]:
-        heads = torch.nn.ModuleList(self._heads).state_dict(prefix="heads.")
-        return self._projection.weights | {key: value.cpu().contiguous().numpy() for key, value in heads.items()}
-
-    @classmethod
-    def from_weights(
-        cls, weights: dict[str, Array], side: int, classes: int, folds: int, cache: DiskCache | None
-    ) -> "FittedDetector":
-        heads = _new_heads(classes, folds, 0)
-        state = {key[6:]: torch.from_numpy(value) for key, value in weights.items() if key.startswith("heads.")}
-        torch.nn.ModuleList(heads).load_state_dict(state)
-        return cls(side, Projection({k: v for k, v in weights.items() if not k.startswith("heads.")}), heads, cache)
+    def __init__(self, extractor: FeatureExtractor, heads: Sequence[Head]) -> None:
+        self._extractor = extractor
+        self._heads = heads
 
     @classmethod
     def fit(
-        cls, examples: Sequence[Example], side: int, classes: int, seed: int, cache: DiskCache, progress: Progress
+        cls,
+        examples: Sequence[Example],
+        side: int,
+        classes: int,
+        folds: int,
+        seed: int,
+        cache: DiskCache,
+        progress: Progress,
+        backbones: BackboneSpec = DEFAULT,
     ) -> "FittedDetector":
-        detector = cls(side, _projection(examples, side, cache, progress), _new_heads(classes, FOLDS, seed), cache)
-        detector._extract([example.subject for example in examples], cache, progress)
-        taught = [[example for example in examples if example.fold != fold] for fold in range(FOLDS)]
-        lessons = [[detector._lesson(example) for example in own] for own in taught]
-        runs = [detector._training(fold, taught[fold], lessons[fold], seed) for fold in range(FOLDS)]
-        for _ in progress.over(_side_by_side(runs), f"Fitting {FOLDS} heads", sum(map(training.step_count, lessons))):
+        """Extract the examples' features on a canvas of `side` cells, and train a head for each of `folds` folds."""
+        subjects = [example.subject for example in examples]
+        extractor = FeatureExtractor.fit(backbones, side, subjects, cache, progress)
+        heads = _new_heads(backbones, classes, folds, seed)
+
+        runs = []
+        total_steps = 0
+        for fold, head in enumerate(heads):
+            training_set = [example for example in examples if example.fold != fold]
+            labels = [_training_targets(extractor, example) for example in training_set]
+            runs.append(_training_run(head, extractor, training_set, labels, seed=(seed, fold)))
+            total_steps += training.step_count(labels)
+        for _ in progress.over(run_concurrently(runs), f"Fitting {folds} heads", total_steps):
             pass
-        return detector
+        return cls(extractor, heads)
 
-    def _training(
-        self, fold: int, examples: Sequence[Example], lessons: Sequence[TrainingTargets], seed: int
-    ) -> Iterator[None]:
-        return training.train(self._heads[fold], lambda i: self._maps(examples[i].subject), lessons, (seed, fold))
+    @classmethod
+    def from_stored(
+        cls, settings: Mapping[str, Any], weights: dict[str, Array], classes: Sequence[str], cache: DiskCache | None
+    ) -> "FittedDetector":
+        """Rebuild a detector from its `settings()` and `weights()`.
 
-    def _lesson(self, example: Example) -> TrainingTargets:
-        labels, size_wh = example.labelling, example.subject.size_wh
-        zoom = np.tile(np.multiply(features.grid(size_wh, self.side), features.CELL) / size_wh, 2)
-        targets = Targets(labels.targets.xyxy * zoom, labels.targets.classes)
-        return TrainingTargets(targets, labels.exempt * zoom, labels.crowds.xyxy * zoom)
+        If the settings give the number of "folds", as a model.json does, the weights must hold that many heads.
+        """
+        backbones = BackboneSpec.from_json(settings["backbones"]) if "backbones" in settings else FORMAT_1
 
-    def _extract(self, subjects: Sequence[ImageRef], cache: DiskCache, progress: Progress) -> None:
-        """Into the cache, in batches of one shape. Some are decoded while another is in the networks."""
-        by_grid, size = defaultdict(list), hardware.batch_size()
-        for subject in (subject for subject in _distinct(subjects) if self._key(subject) not in cache):
-            by_grid[features.grid(subject.size_wh, self.side)].append(subject)
+        head_state = {}
+        projection_weights = {}
+        for key, values in weights.items():
+            if key.startswith(_HEADS_PREFIX):
+                head_state[key.removeprefix(_HEADS_PREFIX)] = torch.from_numpy(values)
+            else:
+                projection_weights[key] = values
+        projection = Projection(projection_weights)
+        projection.require_fits(backbones)
 
-        def store(batch: list[ImageRef]) -> list[ImageRef]:
-            for subject, raw in zip(batch, _raw_maps(batch, self.side), strict=True):
-                cache.put(self._key(subject), self._projection(raw))
-            return batch
+        stored_folds = {key.partition(".")[0] for key in head_state}
+        heads = _new_heads(backbones, len(classes), settings.get("folds", len(stored_folds)), seed=0)
+        torch.nn.ModuleList(heads).load_state_dict(head_state)
+        return cls(FeatureExtractor(backbones, settings["side"], projection, cache), heads)
 
-        batches = [own[start : start + size] for own in by_grid.values() for start in range(0, len(own), size)]
-        done = (subject for batch in parallel_map(store, batches, BATCHES_AT_ONCE) for subject in batch)
-        for _ in progress.over(done, "Extracting features", sum(map(len, batches))):
-            pass
+    def view(self, subject: ImageRef, fold: int) -> View:
+        return FittedView(self._heads[fold], self._extractor.maps(subject), subject.size_wh)
 
-    def _maps(self, subject: ImageRef) -> Maps:
-        def compute() -> Maps:
-            return self._projection(*_raw_maps([subject], self.side))
+    def warm_up(self) -> None:
+        view = FittedView(self._heads[0], self._extractor.blank_maps())
+        any_box = np.array([[8.0, 8, 40, 40]])
+        view.read(any_box)
 
-        return self._cache.get(self._key(subject), compute) if self._cache else compute()
+    def settings(self) -> dict[str, Any]:
+        return {"side": self._extractor.side, "backbones": self._extractor.spec.to_json()}
 
-    def _key(self, subject: ImageRef) -> str:
-        return f"{subject.digest}-{self.side}-{self._projection.digest[:24]}-{features.identity()}"
-
-
-def _distinct(subjects: Iterable[ImageRef]) -> list[ImageRef]:
-    return list({subject.digest: subject for subject in subjects}.values())
-
-
-def _raw_maps(batch: Sequence[ImageRef], side: int) -> list[dict[str, torch.Tensor]]:
-    grid_wh = features.grid(batch[0].size_wh, side)
-    decoded = [images.decode(subject.content, at_least=max(grid_wh) * features.CELL) for subject in batch]
-    return features.raw_maps(decoded, grid_wh)
+    def weights(self) -> dict[str, Array]:
+        head_state = torch.nn.ModuleList(self._heads).state_dict(prefix=_HEADS_PREFIX)
+        head_weights = {key: values.cpu().contiguous().numpy() for key, values in head_state.items()}
+        return self._extractor.projection.weights | head_weights
 
 
-def _projection(examples: Sequence[Example], side: int, cache: DiskCache, progress: Progress) -> Projection:
-    """Fitted on images chosen by content alone, so that cached features outlast any edit to the labels."""
-    subjects = _distinct(example.subject for example in examples)
-    chosen = sorted(subjects, key=lambda subject: subject.digest)[:PROJECTION_IMAGES]
-
-    def compute() -> dict[str, Array]:
-        maps = (_raw_maps([subject], side)[0] for subject in progress.over(chosen, "Sampling features"))
-        return Projection.fit(maps).weights
-
-    key = hashing.digest(repr(([subject.digest for subject in chosen], side, features.identity())).encode())
-    return Projection(cache.get(key, compute))
-
-
-def _new_heads(classes: int, folds: int, seed: int) -> list[Head]:
+def _new_heads(backbones: BackboneSpec, classes: int, folds: int, seed: int) -> list[Head]:
+    """Heads with seeded random weights. The caller's random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return [Head(classes).to(hardware.device()) for _ in range(folds)]
+        return [Head(classes, backbones.channels).to(hardware.device()) for _ in range(folds)]
 
 
-def _side_by_side(runs: Sequence[Iterator[None]]) -> Iterator[None]:
-    """Each run on a thread of its own, which keeps cores busier than splitting such small operations."""
-    threads, stop = hardware.cores(), threading.Event()
-    events: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+def _training_targets(extractor: FeatureExtractor, example: Example) -> TrainingTargets:
+    labelling = example.labelling
+    scale = extractor.canvas_scale(example.subject.size_wh)
+    return TrainingTargets(
+        targets=Targets(labelling.targets.xyxy * scale, labelling.targets.classes),
+        ignored=labelling.exempt * scale,
+        crowds=labelling.crowds.xyxy * scale,
+    )
 
-    def work(run: Iterator[None]) -> None:
-        torch.set_num_threads(max(threads // len(runs), 1))
-        for _ in run:
-            if stop.is_set():
-                return
-            events.put(None)
 
-    with ThreadPoolExecutor(len(runs)) as pool:
-        for run in runs:
-            pool.submit(work, run).add_done_callback(lambda done: events.put(done.result))
-        try:
-            for _ in runs:
-                while (outcome := events.get()) is None:
-                    yield
-                outcome()
-        finally:
-            stop.set()
-            torch.set_num_threads(threads)
+def _training_run(
+    head: Head,
+    extractor: FeatureExtractor,
+    examples: Sequence[Example],
+    labels: Sequence[TrainingTargets],
+    seed: Sequence[int],
+) -> Iterator[None]:
+    def maps_of(index: int) -> Maps:
+        return extractor.maps(examples[index].subject)
+
+    return training.train(head, maps_of, labels, seed)

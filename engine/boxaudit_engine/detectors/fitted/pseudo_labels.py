@@ -1,10 +1,11 @@
-"""A half-trained head's corrections to its own training labels, so that it stops learning their errors.
+"""Pseudo-labels: a half-trained head corrects its own training labels, so that it stops learning their errors.
 
 Without them, objects that are often left unlabelled are learned as background, and so never found.
-The corrections serve training only: every image is still judged on its given labels, by another head.
+They serve training only: every image is still judged on its given labels, by another head.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,64 +13,122 @@ from boxaudit_core.geometry import Array, best_match, inside, iou, paired_iou
 from boxaudit_engine.detectors.fitted.objective import TrainingTargets
 from boxaudit_engine.evidence import RoIPredictions, Targets, View
 
-# Multiples of a class's estimated number of unlabelled objects: that many of its most confident
-# unlabelled detections become labels, and up to the second stop being background.
-ADOPTED, IGNORED = 1.0, 1.5
+# A detection is unmatched if its IoU with every label is below this.
+MAX_UNMATCHED_IOU = 0.4
+# A detection on part of a labelled object is false, and must stay background. It is a part if this much of it is
+# inside the label, unless their IoU is so low that it may be a small object in front of a large one.
+MIN_PART_INSIDE = 0.8
+MIN_PART_IOU = 0.15
+# A detection belongs to a crowd if this much of it is inside.
+MIN_CROWD_INSIDE = 0.5
+
+# Multiples of a class's estimated number of unlabelled objects. Its most confident unmatched detections become
+# pseudo-labels up to the first multiple, and are ignored up to the second. None below MIN_CONFIDENCE is either.
+ADOPTED_MULTIPLE = 1.0
+IGNORED_MULTIPLE = 1.5
 MIN_CONFIDENCE = 0.1
-# A label is moved only to a box that the head expects to fit this well. A weak head that learns
-# from its own boxes gets worse.
-SURE_FIT = 0.8
-# An object is plain to see from this confidence, held between two quantiles of its class's labelled
-# objects: where many labels are missing, every confidence is low.
-PLAIN_CONFIDENCE, PLAIN_QUANTILES = 0.5, (0.2, 0.6)
+# An object is easy to detect from this confidence. Where many labels are missing every confidence is low,
+# so it is held between two quantiles of the confidences of the class's labelled objects.
+EASY_CONFIDENCE = 0.5
+EASY_QUANTILES = (0.2, 0.6)
+
+# A label gets the predicted class if the head is this confident, and gives the label's class so little probability.
+RECLASSIFY_MIN_CONFIDENCE = 0.5
+RECLASSIFY_MAX_PROBABILITY = 0.1
+# A label moves to its refined box if that is foreground, has a high predicted IoU, and overlaps the label poorly.
+# The predicted IoU must be high because a weak head that learns from its own boxes gets worse.
+MOVE_MIN_FOREGROUND = 0.5
+MOVE_MIN_PREDICTED_IOU = 0.8
+MOVE_MAX_IOU = 0.7
+# A label with less foreground probability than this is taken to be spurious, and is ignored.
+SPURIOUS_MAX_FOREGROUND = 0.02
 
 
-def relabel(views: Iterable[View], lessons: Sequence[TrainingTargets]) -> list[TrainingTargets]:
-    settled, spare = [], []
-    for view, lesson in zip(views, lessons, strict=True):
-        settled.append(view.read(view.read(lesson.targets.xyxy).refined))
-        spare.append(_unlabelled(view.detections, lesson, settled[-1]))
-    bars = _confidence_bars(RoIPredictions.joined(settled), RoIPredictions.joined(spare))
-    return [_corrected(*image, bars) for image in zip(lessons, settled, spare, strict=True)]
+class _Thresholds(NamedTuple):
+    """For each class, the confidence from which an unmatched detection becomes a pseudo-label, or is ignored."""
+
+    adopt: Array
+    ignore: Array
 
 
-def _unlabelled(found: RoIPredictions, lesson: TrainingTargets, settled: RoIPredictions) -> RoIPredictions:
-    known = np.concatenate([lesson.targets.xyxy, settled.refined, lesson.ignored])
-    overlap = iou(found.xyxy, known)
-    # A box on part of a labelled object is a false detection, and must stay background.
-    part = best_match(inside(found.xyxy, known) * (overlap > 0.15))[1] >= 0.8
-    in_crowd = best_match(inside(found.xyxy, lesson.crowds))[1] >= 0.5
-    return found[(best_match(overlap)[1] < 0.4) & ~part & ~in_crowd]
+def pseudo_label(views: Iterable[View], labels_by_image: Sequence[TrainingTargets]) -> list[TrainingTargets]:
+    """Each image's labels as the head would correct them. The views' boxes must be on the canvas."""
+    refined_by_image = []
+    unmatched_by_image = []
+    for view, labels in zip(views, labels_by_image, strict=True):
+        refined_boxes = view.read(labels.targets.xyxy).refined
+        refined = view.read(refined_boxes)
+        refined_by_image.append(refined)
+        unmatched_by_image.append(_unmatched(view.detections, labels, refined))
+
+    thresholds = _thresholds(RoIPredictions.joined(refined_by_image), RoIPredictions.joined(unmatched_by_image))
+    return [
+        _corrected(labels, refined, unmatched, thresholds)
+        for labels, refined, unmatched in zip(labels_by_image, refined_by_image, unmatched_by_image, strict=True)
+    ]
 
 
-def _confidence_bars(labelled: RoIPredictions, spare: RoIPredictions) -> Array:
-    """(classes, 2): the confidence from which an unlabelled detection is adopted, and ignored."""
-    bars = np.ones((labelled.probabilities.shape[1], 2))
-    for category in np.intersect1d(labelled.classes, spare.classes):
-        ranked = -np.sort(-spare.confidence[spare.classes == category])
-        own = labelled.confidence[labelled.classes == category]
-        bar = np.clip(PLAIN_CONFIDENCE, *np.quantile(own, PLAIN_QUANTILES))
-        # Unlabelled objects are taken to be plain to see as often as labelled ones.
-        missing = (ranked >= bar).sum() / (own >= bar).mean()
-        for column, multiple in enumerate((ADOPTED, IGNORED)):
-            bars[category, column] = ranked[: int(multiple * missing)].min(initial=1)
-    return np.maximum(bars, MIN_CONFIDENCE)
+def _unmatched(detections: RoIPredictions, labels: TrainingTargets, refined: RoIPredictions) -> RoIPredictions:
+    """The detections that no label accounts for, either as given or as refined."""
+    labelled_boxes = np.concatenate([labels.targets.xyxy, refined.refined, labels.ignored])
+    overlaps = iou(detections.xyxy, labelled_boxes)
+    _, best_iou = best_match(overlaps)
+    inside_label = inside(detections.xyxy, labelled_boxes) >= MIN_PART_INSIDE
+    is_part = (inside_label & (overlaps > MIN_PART_IOU)).any(1)
+    in_crowd = (inside(detections.xyxy, labels.crowds) >= MIN_CROWD_INSIDE).any(1)
+    return detections[(best_iou < MAX_UNMATCHED_IOU) & ~is_part & ~in_crowd]
 
 
-def _corrected(lesson: TrainingTargets, settled: RoIPredictions, spare: RoIPredictions, bars: Array) -> TrainingTargets:
-    given = lesson.targets
-    as_given = settled.probabilities[np.arange(len(given)), given.classes]
-    classes = np.where((settled.confidence > 0.5) & (as_given < 0.1), settled.classes, given.classes)
-    adrift = (
-        (settled.predicted_iou >= SURE_FIT)
-        & (settled.foreground > 0.5)
-        & (paired_iou(given.xyxy, settled.refined) < 0.7)
-    )
-    targets = Targets(np.where(adrift[:, None], settled.refined, given.xyxy), classes)
-    empty = settled.foreground < 0.02
-    adopted, ignored = (spare.confidence[:, None] >= bars[spare.classes]).T
+def _thresholds(labelled: RoIPredictions, unmatched: RoIPredictions) -> _Thresholds:
+    class_count = labelled.probabilities.shape[1]
+    adopt = np.ones(class_count)
+    ignore = np.ones(class_count)
+    for category in np.intersect1d(labelled.classes, unmatched.classes):
+        highest_first = -np.sort(-unmatched.confidence[unmatched.classes == category])
+        unlabelled_count = _estimate_unlabelled(labelled.confidence[labelled.classes == category], highest_first)
+        adopt[category] = highest_first[: int(ADOPTED_MULTIPLE * unlabelled_count)].min(initial=1)
+        ignore[category] = highest_first[: int(IGNORED_MULTIPLE * unlabelled_count)].min(initial=1)
+    return _Thresholds(adopt=np.maximum(adopt, MIN_CONFIDENCE), ignore=np.maximum(ignore, MIN_CONFIDENCE))
+
+
+def _estimate_unlabelled(labelled_confidence: Array, unmatched_confidence: Array) -> float:
+    """How many objects of one class have no label.
+
+    As in positive-unlabelled learning, labels are taken to be missing at random. So the same share of the
+    unlabelled objects is easy to detect as of the labelled ones.
+    """
+    lowest, highest = np.quantile(labelled_confidence, EASY_QUANTILES)
+    easy_from = np.clip(EASY_CONFIDENCE, lowest, highest)
+    easy_share = (labelled_confidence >= easy_from).mean()
+    return (unmatched_confidence >= easy_from).sum() / easy_share
+
+
+def _corrected(
+    labels: TrainingTargets, refined: RoIPredictions, unmatched: RoIPredictions, thresholds: _Thresholds
+) -> TrainingTargets:
+    """One image's new labels. `refined` is the prediction at each label's refined box."""
+    corrected = Targets(_corrected_boxes(labels.targets, refined), _corrected_classes(labels.targets, refined))
+    spurious = refined.foreground < SPURIOUS_MAX_FOREGROUND
+    adopted = unmatched.confidence >= thresholds.adopt[unmatched.classes]
+    ignored = ~adopted & (unmatched.confidence >= thresholds.ignore[unmatched.classes])
+    pseudo_labels = Targets(unmatched.xyxy, unmatched.classes)[adopted]
     return TrainingTargets(
-        targets[~empty] + Targets(spare.xyxy, spare.classes)[adopted],
-        np.concatenate([lesson.ignored, spare.xyxy[ignored & ~adopted], given.xyxy[empty]]),
-        lesson.crowds,
+        targets=corrected[~spurious] + pseudo_labels,
+        ignored=np.concatenate([labels.ignored, unmatched.xyxy[ignored], labels.targets.xyxy[spurious]]),
+        crowds=labels.crowds,
     )
+
+
+def _corrected_boxes(targets: Targets, refined: RoIPredictions) -> Array:
+    misplaced = (
+        (refined.predicted_iou >= MOVE_MIN_PREDICTED_IOU)
+        & (refined.foreground > MOVE_MIN_FOREGROUND)
+        & (paired_iou(targets.xyxy, refined.refined) < MOVE_MAX_IOU)
+    )
+    return np.where(misplaced[:, None], refined.refined, targets.xyxy)
+
+
+def _corrected_classes(targets: Targets, refined: RoIPredictions) -> Array:
+    label_probability = refined.probabilities[np.arange(len(targets)), targets.classes]
+    wrong_class = (refined.confidence > RECLASSIFY_MIN_CONFIDENCE) & (label_probability < RECLASSIFY_MAX_PROBABILITY)
+    return np.where(wrong_class, refined.classes, targets.classes)

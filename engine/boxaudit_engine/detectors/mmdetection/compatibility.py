@@ -13,6 +13,9 @@ from torch import Tensor
 
 from boxaudit_core.errors import ModelError
 
+# mmcv's number for RoIAlign's pool_mode="max".
+_MAX_POOLING = 0
+
 
 @cache
 def prepare() -> None:
@@ -26,8 +29,8 @@ def prepare() -> None:
             "on Debian or Ubuntu: apt-get install libgl1 libglib2.0-0"
         ) from error
     if find_spec("mmcv._ext") is None:
-        sys.modules["mmcv._ext"] = _Operations("mmcv._ext")
-    # These two find the package behind a `mmdet::` reference.
+        sys.modules["mmcv._ext"] = _TorchvisionOperations("mmcv._ext")
+    # mmengine resolves a `mmdet::` reference with these two functions, and its own versions need pkg_resources.
     config.is_installed = lambda package: find_spec(package) is not None
     config.get_installed_path = lambda package: str(Path(getattr(find_spec(package), "origin", "")).parent)
     from mmdet.utils import register_all_modules
@@ -36,11 +39,11 @@ def prepare() -> None:
 
 
 def has_compiled_operations() -> bool:
-    return not isinstance(sys.modules.get("mmcv._ext"), _Operations)
+    return not isinstance(sys.modules.get("mmcv._ext"), _TorchvisionOperations)
 
 
-class _Operations(ModuleType):
-    """In place of mmcv's compiled module: the two operations that an R-CNN needs, from torchvision."""
+class _TorchvisionOperations(ModuleType):
+    """Replaces mmcv's compiled module. It has the two operations that an R-CNN needs: NMS and RoIAlign."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -61,7 +64,14 @@ class _Operations(ModuleType):
 
     @staticmethod
     def roi_align_forward(input: Tensor, rois: Tensor, output: Tensor, *_: Tensor, **options: Any) -> None:
-        if options["pool_mode"] == 0:
+        if options["pool_mode"] == _MAX_POOLING:
             raise ModelError("RoIAlign with pool_mode='max' needs mmcv's compiled operations, which mmcv-lite lacks.")
-        settings = (options[name] for name in ("spatial_scale", "sampling_ratio", "aligned"))
-        output.copy_(torchvision.ops.roi_align(input, rois, output.shape[2:], *settings))
+        pooled = torchvision.ops.roi_align(
+            input,
+            rois,
+            output_size=output.shape[2:],
+            spatial_scale=options["spatial_scale"],
+            sampling_ratio=options["sampling_ratio"],
+            aligned=options["aligned"],
+        )
+        output.copy_(pooled)

@@ -1,4 +1,4 @@
-"""The detector as a whole: from a config and a checkpoint, or from a model folder, to views."""
+"""The MMDetection detector as a whole, opened from a config and a checkpoint or from a model folder."""
 
 import hashlib
 import json
@@ -20,9 +20,12 @@ from boxaudit_engine.detectors.mmdetection.blueprint import Blueprint, build, cl
 from boxaudit_engine.detectors.mmdetection.checkpoint import read_checkpoint
 from boxaudit_engine.detectors.mmdetection.view import FeatureMaps, MMDetectionView
 from boxaudit_engine.evidence import ImageRef, Targets, View
-from boxaudit_engine.methods.loss import label_losses
 
-_PARTS = ("levels", "scores", "deltas")
+# A narrower or smaller image is stretched to these limits first, or the pipeline could resize it to no pixels at all.
+MAX_ASPECT_RATIO = 16
+MIN_IMAGE_SIDE = 32
+# The feature pyramid is cached in float16, whose largest value is 65,504.
+MAX_FEATURE_MAGNITUDE = 6e4
 
 
 class MMDetectionDetector:
@@ -37,16 +40,14 @@ class MMDetectionDetector:
         mapping: Mapping[str, str],
         cache: DiskCache | None,
     ) -> None:
-        from mmdet.registry import TRANSFORMS
-
-        self._blueprint, self._mapping, self._cache = blueprint, dict(mapping), cache
+        """`classes` are the dataset's, or None for the network's own. `mapping` is from the network's to those."""
+        self._blueprint = blueprint
+        self._mapping = dict(mapping)
+        self._cache = cache
         self.network = network.to(hardware.device()).to(memory_format=torch.channels_last)
         self.classes = ClassMatch.of(blueprint["classes"], classes, mapping)
-        self._resize = TRANSFORMS.build(_resizing(blueprint["resize"])) if blueprint["resize"] else None
-        digest = hashlib.sha256(json.dumps([blueprint, hardware.precision()]).encode())
-        for values in self.weights().values():
-            digest.update(values.tobytes())
-        self.key = digest.hexdigest()[:24]
+        self._resize = _build_resize(blueprint["resize"]) if blueprint["resize"] else None
+        self.key = self._content_hash()
 
     @classmethod
     def open(
@@ -57,9 +58,11 @@ class MMDetectionDetector:
         mapping: Mapping[str, str],
         cache: DiskCache | None,
     ) -> "MMDetectionDetector":
-        blueprint, (weights, names) = read_config(config), read_checkpoint(checkpoint)
+        """Open a user's files, and try the model once, so that an unsupported one fails here and not in an audit."""
+        blueprint = read_config(config)
+        weights, checkpoint_classes = read_checkpoint(checkpoint)
         network = build(blueprint, weights)
-        blueprint["classes"] = class_names(network, names, blueprint["classes"])
+        blueprint["classes"] = class_names(network, checkpoint_classes, blueprint["classes"])
         try:
             detector = cls(blueprint, network, classes, mapping, cache)
             detector.warm_up()
@@ -68,19 +71,20 @@ class MMDetectionDetector:
         return detector
 
     @classmethod
-    def from_weights(
-        cls, weights: dict[str, Array], settings: dict[str, Any], classes: Sequence[str], cache: DiskCache | None
+    def from_stored(
+        cls, settings: Mapping[str, Any], weights: dict[str, Array], classes: Sequence[str], cache: DiskCache | None
     ) -> "MMDetectionDetector":
-        network = build(settings["blueprint"], {key: torch.from_numpy(values) for key, values in weights.items()})
+        """Rebuild a detector from its `settings()` and `weights()`."""
+        state = {key: torch.from_numpy(values) for key, values in weights.items()}
+        network = build(settings["blueprint"], state)
         return cls(settings["blueprint"], network, classes, settings["class_map"], cache)
 
     def view(self, subject: ImageRef, fold: int) -> View:
         def compute() -> dict[str, Array]:
-            scale = (self._blueprint["resize"] or {}).get("scale")
-            return self._features(images.decode(subject.content, at_least=scale and int(np.max(scale))))
+            return self._extract(self._decode(subject))
 
-        features = self._cache.get(f"{subject.digest}-{self.key}", compute) if self._cache else compute()
-        return MMDetectionView(self.network, self.classes, _scene(features), subject.size_wh)
+        arrays = self._cache.get(f"{subject.digest}-{self.key}", compute) if self._cache else compute()
+        return MMDetectionView(self.network, self.classes, _feature_maps(arrays), subject.size_wh)
 
     def inputs(self, image: Image.Image) -> tuple[torch.Tensor, tuple[int, int]]:
         """The image as the model's test pipeline gives it, and its height and width before padding."""
@@ -88,25 +92,17 @@ class MMDetectionDetector:
         if self._resize:
             bgr = self._resize({"img": np.ascontiguousarray(bgr)})["img"]
         pixels = torch.from_numpy(bgr.transpose(2, 0, 1).copy())
-        return self.network.data_preprocessor({"inputs": [pixels]})["inputs"], bgr.shape[:2]
-
-    def _features(self, image: Image.Image) -> dict[str, Array]:
-        # So narrow an image would be resized to no pixels at all.
-        inputs, canvas_hw = self.inputs(image.resize([max(side, max(image.size) // 16, 32) for side in image.size]))
-        with hardware.reduced_precision():
-            levels = self.network.extract_feat(inputs.contiguous(memory_format=torch.channels_last))
-            scores, deltas = self.network.rpn_head(levels)
-        features = {"shapes": np.array([canvas_hw, inputs.shape[2:]])}
-        for part, tensors in zip(_PARTS, (levels, scores, deltas), strict=True):
-            for index, values in enumerate(tensors):
-                stored = values.clamp(-6e4, 6e4).half() if part == "levels" else values.float()
-                features[f"{part}.{index}"] = stored.contiguous().cpu().numpy()
-        return features
+        batch = self.network.data_preprocessor({"inputs": [pixels]})
+        return batch["inputs"], bgr.shape[:2]
 
     def warm_up(self) -> None:
-        scene = _scene(self._features(Image.new("RGB", (128, 96))))
-        view = MMDetectionView(self.network, self.classes, scene, (128, 96))
-        label_losses(view, Targets(np.array([[40.0, 30, 90, 70]]), self.classes.index.max(keepdims=True)))
+        """Compute both stages' losses for one label on a blank image."""
+        image = Image.new("RGB", (128, 96))
+        view = MMDetectionView(self.network, self.classes, _feature_maps(self._extract(image)), image.size)
+        known_class = self.classes.index.max(keepdims=True)
+        targets = Targets(np.array([[40.0, 30, 90, 70]]), known_class)
+        view.first_stage_of(targets)
+        view.second_stage(targets.xyxy, targets)
 
     def settings(self) -> dict[str, Any]:
         return {"blueprint": self._blueprint, "class_map": self._mapping}
@@ -114,16 +110,57 @@ class MMDetectionDetector:
     def weights(self) -> dict[str, Array]:
         return {key: values.cpu().contiguous().numpy() for key, values in self.network.state_dict().items()}
 
+    def _content_hash(self) -> str:
+        # Fed a tensor at a time, since the weights can take hundreds of megabytes.
+        digest = hashlib.sha256(json.dumps([self._blueprint, hardware.precision()]).encode())
+        for values in self.weights().values():
+            digest.update(values.tobytes())
+        return digest.hexdigest()[:24]
 
-def _resizing(step: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no tuples, which the step insists on."""
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in step.items()} | {"type": "Resize"}
+    def _decode(self, subject: ImageRef) -> Image.Image:
+        scale = (self._blueprint["resize"] or {}).get("scale")
+        longest_side = int(np.max(scale)) if scale else None
+        return images.decode(subject.content, at_least=longest_side)
+
+    def _extract(self, image: Image.Image) -> dict[str, Array]:
+        """Run the backbone, the neck and the RPN. The result is what is cached, and `_feature_maps` reads it."""
+        min_side = max(max(image.size) // MAX_ASPECT_RATIO, MIN_IMAGE_SIDE)
+        image = image.resize((max(image.width, min_side), max(image.height, min_side)))
+        inputs, canvas_hw = self.inputs(image)
+        with hardware.reduced_precision():
+            levels = self.network.extract_feat(inputs.contiguous(memory_format=torch.channels_last))
+            scores, deltas = self.network.rpn_head(levels)
+
+        parts = {
+            "levels": [values.clamp(-MAX_FEATURE_MAGNITUDE, MAX_FEATURE_MAGNITUDE).half() for values in levels],
+            "scores": [values.float() for values in scores],
+            "deltas": [values.float() for values in deltas],
+        }
+        arrays = {"shapes": np.array([canvas_hw, inputs.shape[2:]])}
+        for part, tensors in parts.items():
+            for index, values in enumerate(tensors):
+                arrays[f"{part}.{index}"] = values.contiguous().cpu().numpy()
+        return arrays
 
 
-def _scene(features: dict[str, Array]) -> FeatureMaps:
+def _build_resize(step: dict[str, Any]) -> Any:
+    from mmdet.registry import TRANSFORMS
+
+    # The transform insists on tuples, which JSON has turned into lists.
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in step.items()}
+    return TRANSFORMS.build(options | {"type": "Resize"})
+
+
+def _feature_maps(arrays: dict[str, Array]) -> FeatureMaps:
     def tensors(part: str) -> list[torch.Tensor]:
-        count = sum(key.startswith(part) for key in features)
-        return [torch.from_numpy(features[f"{part}.{index}"]).to(hardware.device()).float() for index in range(count)]
+        count = sum(key.startswith(part) for key in arrays)
+        return [torch.from_numpy(arrays[f"{part}.{index}"]).to(hardware.device()).float() for index in range(count)]
 
-    canvas_hw, padded_hw = map(tuple, features["shapes"].tolist())
-    return FeatureMaps(tensors("levels"), tensors("scores"), tensors("deltas"), canvas_hw, padded_hw)
+    canvas_hw, padded_hw = arrays["shapes"].tolist()
+    return FeatureMaps(
+        levels=tensors("levels"),
+        scores=tensors("scores"),
+        deltas=tensors("deltas"),
+        canvas_hw=tuple(canvas_hw),
+        padded_hw=tuple(padded_hw),
+    )
