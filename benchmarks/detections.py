@@ -18,7 +18,7 @@ def out_of_fold(folder: Path, dataset: Dataset) -> tuple[list[tuple[Sample, Labe
     for sample in dataset.samples:
         data = sample.path.read_bytes()
         digest, usable = hashing.digest(data), rules.screen(sample.labels, sample.size_wh, sample.name)[0]
-        fold = model.folds.judge_of(sample.name, data, digest)
+        fold = model.folds.fold_of(sample.name, data, digest)
         view = model.detector.view(ImageRef(sample.name, data, digest, sample.size_wh), fold)
         images.append((sample, Labelling.of(sample.labels, usable, classes, sample.size_wh), view.detections))
     return images, list(classes)

@@ -125,9 +125,9 @@ def test_no_image_is_judged_by_a_head_that_trained_on_it_or_on_a_near_duplicate(
     real_maps = FeatureExtractor.maps
     real_first_stage = Head.first_stage
 
-    def maps_marked_with_family(self, subject):
-        real = real_maps(self, subject)
-        return real | {"family": np.full(real["coarse"].shape[:2], family_of[subject.digest])}
+    def maps_marked_with_family(self, image_ref):
+        real = real_maps(self, image_ref)
+        return real | {"family": np.full(real["coarse"].shape[:2], family_of[image_ref.digest])}
 
     def watched_first_stage(self, maps, **options):
         result = real_first_stage(self, maps, **options)

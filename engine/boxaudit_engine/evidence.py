@@ -146,7 +146,7 @@ class Detector(Protocol):
         size_wh = images.read_header(image).size_wh
         return ImageRef(name, image, digest(image), size_wh)
 
-    def view(self, image: ImageRef, fold: int) -> View:
+    def view(self, image_ref: ImageRef, fold: int) -> View:
         """The image, as seen by the part of the detector that did not train on `fold`."""
 
     def warm_up(self) -> None:

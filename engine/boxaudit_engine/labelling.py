@@ -85,7 +85,7 @@ class Labelling:
         if not len(self.crowds) and not len(self.exempt):
             return np.zeros(len(xyxy), dtype=bool)
         is_exempt = (geometry.iou(xyxy, self.exempt) >= EXEMPT_IOU).any(1)
-        return is_exempt | self._in_crowds(xyxy, classes).any(1)
+        return np.logical_or(is_exempt, self._in_crowds(xyxy, classes).any(1))
 
     def _in_crowds(self, xyxy: Array, classes: Array) -> Array:
         """(detections, crowds), by each crowd's mask where it has one that can be read, and else by its box."""
@@ -105,6 +105,6 @@ class Labelling:
 class Example:
     """One image to fit on. Every head trains on it, except the head of `fold`."""
 
-    subject: ImageRef
+    image: ImageRef
     labelling: Labelling
     fold: int

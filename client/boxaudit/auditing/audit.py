@@ -19,7 +19,7 @@ from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.records import DEFAULT_METHOD, METHODS, Dataset, Method, Report, Thresholds
 from boxaudit_core.records.schemas import ThresholdsSchema, field_errors
 from boxaudit_core.runtime.progress import Progress
-from boxaudit_engine.detectors.kinds import DetectorSpec
+from boxaudit_engine.model.detector_spec import DetectorSpec
 from boxaudit_engine.model.model import Model
 
 

@@ -12,9 +12,9 @@ from boxaudit.client import Client
 from boxaudit_core.corrections.policy import Policy, WithPolicy
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.records import Backend
-from boxaudit_engine.detectors.kinds import DetectorSpec
 from boxaudit_engine.inspector import Inspector
 from boxaudit_engine.model import fitting
+from boxaudit_engine.model.detector_spec import DetectorSpec
 from boxaudit_engine.model.model import Model
 
 # Makes a model on a dataset: it calibrates the user's detector, or fits a detector too if it is given None.

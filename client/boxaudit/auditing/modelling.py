@@ -13,9 +13,9 @@ from boxaudit_core.runtime.hashing import digest_of
 from boxaudit_core.runtime.progress import Progress
 from boxaudit_core.runtime.seeds import require_seed
 from boxaudit_engine.cache import DiskCache
-from boxaudit_engine.detectors.kinds import DetectorSpec
-from boxaudit_engine.evidence import OutsideDetector
+from boxaudit_engine.detectors.outside import OutsideDetector
 from boxaudit_engine.model import fitting
+from boxaudit_engine.model.detector_spec import DetectorSpec
 from boxaudit_engine.model.folder import read_description, require_free
 from boxaudit_engine.model.model import Model
 

@@ -18,8 +18,8 @@ from boxaudit_core.corrections.decisions import FILE, Decision, not_rejected, re
 from boxaudit_core.errors import BoxauditError, DatasetError, ModelError
 from boxaudit_core.records import NO_MODEL, Backend, Dataset, Finding, Report, Summary
 from boxaudit_core.runtime.progress import Progress
-from boxaudit_engine.detectors.kinds import DetectorSpec
 from boxaudit_engine.model import fitting
+from boxaudit_engine.model.detector_spec import DetectorSpec
 from boxaudit_engine.model.model import Model
 
 

@@ -70,12 +70,12 @@ class PretrainedDetector(OutsideDetector):
     ) -> "PretrainedDetector":
         return cls(settings["source"], classes, settings.get("class_map", {}), cache, settings.get("revision"))
 
-    def view(self, image: ImageRef, fold: int) -> View:
+    def view(self, image_ref: ImageRef, fold: int) -> View:
         def compute() -> dict[str, Array]:
-            return self._outputs(image.content)
+            return self._outputs(image_ref.content)
 
-        outputs = self._cache.get(f"{image.digest}-{self.key}", compute) if self._cache else compute()
-        size_wh = image.size_wh
+        outputs = self._cache.get(f"{image_ref.digest}-{self.key}", compute) if self._cache else compute()
+        size_wh = image_ref.size_wh
         probabilities = self.classes.translated(outputs["probabilities"])
         xyxy = geometry.stack(geometry.scaled(geometry.from_cxcywh(box), size_wh) for box in outputs["boxes"].tolist())
         return MatchedView(size_wh, geometry.clip(xyxy, size_wh), probabilities, outputs["appearance"])

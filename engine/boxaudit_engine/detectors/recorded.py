@@ -89,8 +89,8 @@ class RecordedDetector(OutsideDetector):
         width, height = self._arrays["sizes"][self._image_index[name]].tolist()
         return ImageRef(name, b"", hashing.digest(name.encode(errors="replace")), (width, height))
 
-    def view(self, image: ImageRef, fold: int) -> View:
-        xyxy, scores, classes = self._predictions_on(image)
+    def view(self, image_ref: ImageRef, fold: int) -> View:
+        xyxy, scores, classes = self._predictions_on(image_ref)
         # Rows are best first, so each is merged into the best row that has the same box.
         first_same_box, _ = geometry.best_match(geometry.iou(xyxy, xyxy) >= SAME_BOX_IOU)
         kept_rows, output_of_row = np.unique(first_same_box, return_inverse=True)
@@ -101,7 +101,7 @@ class RecordedDetector(OutsideDetector):
         np.maximum.at(probabilities, (output_of_row, classes), scores)
         probabilities /= np.maximum(probabilities.sum(1, keepdims=True) / MAX_SCORE, 1)
         probabilities[:, -1] = 1 - probabilities.sum(1)
-        return MatchedView(image.size_wh, boxes, probabilities, appearance=np.zeros((len(boxes), 1)))
+        return MatchedView(image_ref.size_wh, boxes, probabilities, appearance=np.zeros((len(boxes), 1)))
 
     def settings(self) -> dict[str, Any]:
         return {}

@@ -12,6 +12,7 @@ from boxaudit_core.errors import DatasetError, ImageError
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import ClassQuality, Dataset, ModelInfo, Sample
 from boxaudit_core.runtime.progress import QUIET, Progress
+from boxaudit_engine.backbones.spec import DEFAULT
 from boxaudit_engine.cache import MAX_BYTES, DiskCache
 from boxaudit_engine.detectors.kinds import KINDS
 from boxaudit_engine.detectors.outside import OutsideDetector
@@ -64,14 +65,14 @@ def fit(dataset: Dataset, *, seed: int = 0, group_by: str | None = None, progres
 
     # The heads are cached until the scorer is fitted too, so that a fit that was stopped need not train them again.
     cache = DiskCache()
-    training_data = [(example.subject.digest, example.fold, example.labelling.digest()) for example in examples]
+    training_data = [(example.image.digest, example.fold, example.labelling.digest()) for example in examples]
     checkpoint = identity(training_data, side, classes, seed)
     weights = cache.get(checkpoint, dict) if checkpoint in cache else None
     if weights:
         progress.say("Going on from a fit that was stopped: its heads are trained.")
-        detector = FittedDetector.from_weights(weights, side, len(classes), folds.FOLDS, cache)
+        detector = FittedDetector.from_stored({"side": side, "backbones": DEFAULT.to_json()}, weights, classes, cache)
     else:
-        detector = FittedDetector.fit(examples, side, len(classes), seed, cache, progress)
+        detector = FittedDetector.fit(examples, side, len(classes), folds.FOLDS, seed, cache, progress)
         cache.put(checkpoint, detector.weights())
     calibration = calibrate(detector, examples, classes, None, seed, progress)
     cache.drop(checkpoint)
@@ -135,7 +136,7 @@ def calibrate(
 
     def views(step: str) -> Iterator[tuple[View, Example]]:
         for example in progress.over(examples, step):
-            yield detector.view(example.subject, example.fold), example
+            yield detector.view(example.image, example.fold), example
 
     detections_and_targets = []
     confident = []
@@ -150,7 +151,7 @@ def calibrate(
             "images, other units), or be too few. `boxaudit describe` runs the checks that need no model."
         )
 
-    targets_and_sizes = [(example.labelling.targets, example.subject.size_wh) for example in examples]
+    targets_and_sizes = [(example.labelling.targets, example.image.size_wh) for example in examples]
     population, class_statistics = survey(targets_and_sizes, confident, quality)
     images = ((view, example.labelling.judging(checked), example.fold) for view, example in views("Calibrating"))
     synthetic_errors = plant_and_tabulate(images, len(examples), population, class_statistics, seed)

@@ -19,7 +19,7 @@ from boxaudit_engine.detectors.fitted.features import FeatureExtractor
 from boxaudit_engine.detectors.fitted.network import Head
 from boxaudit_engine.detectors.fitted.objective import TrainingTargets
 from boxaudit_engine.detectors.fitted.view import FittedView
-from boxaudit_engine.evidence import ImageRef, Targets, View
+from boxaudit_engine.evidence import Detector, ImageRef, Targets, View
 from boxaudit_engine.labelling import Example
 
 # Stored weights are named "heads.<fold>.<parameter>". All others are the projection's.
@@ -31,14 +31,14 @@ def canvas_side(examples: Sequence[Example]) -> int:
     image_areas = []
     area_shares = []
     for example in examples:
-        image_area = np.prod(example.subject.size_wh)
+        image_area = np.prod(example.image.size_wh)
         image_areas.append(image_area)
         area_shares.append(geometry.area(example.labelling.targets.xyxy) / image_area)
     relative_sizes = np.sqrt(np.concatenate(area_shares))
     return canvas.choose_side(relative_sizes, image_side=np.median(image_areas) ** 0.5)
 
 
-class FittedDetector:
+class FittedDetector(Detector):
     """The head of fold k trains on every fold but k, so that it can judge the images of fold k."""
 
     def __init__(self, extractor: FeatureExtractor, heads: Sequence[Head]) -> None:
@@ -58,8 +58,8 @@ class FittedDetector:
         backbones: BackboneSpec = DEFAULT,
     ) -> "FittedDetector":
         """Extract the examples' features on a canvas of `side` cells, and train a head for each of `folds` folds."""
-        subjects = [example.subject for example in examples]
-        extractor = FeatureExtractor.fit(backbones, side, subjects, cache, progress)
+        image_refs = [example.image for example in examples]
+        extractor = FeatureExtractor.fit(backbones, side, image_refs, cache, progress)
         heads = _new_heads(backbones, classes, folds, seed)
 
         runs = []
@@ -98,8 +98,8 @@ class FittedDetector:
         torch.nn.ModuleList(heads).load_state_dict(head_state)
         return cls(FeatureExtractor(backbones, settings["side"], projection, cache), heads)
 
-    def view(self, subject: ImageRef, fold: int) -> View:
-        return FittedView(self._heads[fold], self._extractor.maps(subject), subject.size_wh)
+    def view(self, image_ref: ImageRef, fold: int) -> View:
+        return FittedView(self._heads[fold], self._extractor.maps(image_ref), image_ref.size_wh)
 
     def warm_up(self) -> None:
         view = FittedView(self._heads[0], self._extractor.blank_maps())
@@ -124,7 +124,7 @@ def _new_heads(backbones: BackboneSpec, classes: int, folds: int, seed: int) -> 
 
 def _training_targets(extractor: FeatureExtractor, example: Example) -> TrainingTargets:
     labelling = example.labelling
-    scale = extractor.canvas_scale(example.subject.size_wh)
+    scale = extractor.canvas_scale(example.image.size_wh)
     return TrainingTargets(
         targets=Targets(labelling.targets.xyxy * scale, labelling.targets.classes),
         ignored=labelling.exempt * scale,
@@ -140,6 +140,6 @@ def _training_run(
     seed: Sequence[int],
 ) -> Iterator[None]:
     def maps_of(index: int) -> Maps:
-        return extractor.maps(examples[index].subject)
+        return extractor.maps(examples[index].image)
 
     return training.train(head, maps_of, labels, seed)

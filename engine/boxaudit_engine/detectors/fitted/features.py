@@ -36,23 +36,23 @@ class FeatureExtractor:
 
     @classmethod
     def fit(
-        cls, spec: BackboneSpec, side: int, subjects: Sequence[ImageRef], cache: DiskCache, progress: Progress
+        cls, spec: BackboneSpec, side: int, image_refs: Sequence[ImageRef], cache: DiskCache, progress: Progress
     ) -> "FeatureExtractor":
         """Fit the projection on a sample of the images, and then put the maps of all of them in the cache."""
-        subjects = _distinct(subjects)
-        projection = _fit_projection(spec, side, subjects, cache, progress)
+        image_refs = _distinct(image_refs)
+        projection = _fit_projection(spec, side, image_refs, cache, progress)
         extractor = cls(spec, side, projection, cache)
-        extractor._fill_cache(subjects, cache, progress)
+        extractor._fill_cache(image_refs, cache, progress)
         return extractor
 
-    def maps(self, subject: ImageRef) -> Maps:
+    def maps(self, image_ref: ImageRef) -> Maps:
         def compute() -> Maps:
-            (raw,) = _raw_maps(self.spec, self.side, [subject])
+            (raw,) = _raw_maps(self.spec, self.side, [image_ref])
             return self.projection(raw)
 
         if self._cache is None:
             return compute()
-        return self._cache.get(self._cache_key(subject), compute)
+        return self._cache.get(self._cache_key(image_ref), compute)
 
     def blank_maps(self) -> Maps:
         """The maps of a black image, which are not cached."""
@@ -65,34 +65,34 @@ class FeatureExtractor:
         canvas_wh = np.multiply(canvas.grid(size_wh, self.side), canvas.CELL)
         return np.tile(canvas_wh / size_wh, 2)
 
-    def _fill_cache(self, subjects: Sequence[ImageRef], cache: DiskCache, progress: Progress) -> None:
+    def _fill_cache(self, image_refs: Sequence[ImageRef], cache: DiskCache, progress: Progress) -> None:
         def extract(batch: list[ImageRef]) -> list[ImageRef]:
-            for subject, raw in zip(batch, _raw_maps(self.spec, self.side, batch), strict=True):
-                cache.put(self._cache_key(subject), self.projection(raw))
+            for image_ref, raw in zip(batch, _raw_maps(self.spec, self.side, batch), strict=True):
+                cache.put(self._cache_key(image_ref), self.projection(raw))
             return batch
 
-        uncached = [subject for subject in subjects if self._cache_key(subject) not in cache]
+        uncached = [image_ref for image_ref in image_refs if self._cache_key(image_ref) not in cache]
         batches = _batches_of_one_shape(uncached, self.side)
         extracted = chain.from_iterable(parallel_map(extract, batches, BATCHES_AT_ONCE))
         for _ in progress.over(extracted, "Extracting features", len(uncached)):
             pass
 
-    def _cache_key(self, subject: ImageRef) -> str:
+    def _cache_key(self, image_ref: ImageRef) -> str:
         backbones = self.spec.cache_key(hardware.precision())
-        return f"{subject.digest}-{self.side}-{self.projection.digest[:24]}-{backbones}"
+        return f"{image_ref.digest}-{self.side}-{self.projection.digest[:24]}-{backbones}"
 
 
 def _fit_projection(
-    spec: BackboneSpec, side: int, subjects: Sequence[ImageRef], cache: DiskCache, progress: Progress
+    spec: BackboneSpec, side: int, image_refs: Sequence[ImageRef], cache: DiskCache, progress: Progress
 ) -> Projection:
     # The sample depends on the images' content alone, so that cached features outlast any edit to the labels.
-    sample = sorted(subjects, key=lambda subject: subject.digest)[:PROJECTION_IMAGES]
+    sample = sorted(image_refs, key=lambda image_ref: image_ref.digest)[:PROJECTION_IMAGES]
 
     def compute() -> dict[str, Array]:
-        maps = (_raw_maps(spec, side, [subject])[0] for subject in progress.over(sample, "Sampling features"))
+        maps = (_raw_maps(spec, side, [image_ref])[0] for image_ref in progress.over(sample, "Sampling features"))
         return Projection.fit(spec, maps).weights
 
-    digests = [subject.digest for subject in sample]
+    digests = [image_ref.digest for image_ref in sample]
     key = digest_of(digests, side, spec.cache_key(hardware.precision()))
     return Projection(cache.get(key, compute))
 
@@ -101,14 +101,14 @@ def _raw_maps(spec: BackboneSpec, side: int, batch: Sequence[ImageRef]) -> list[
     """The images of `batch` must have canvases of the same shape."""
     grid_wh = canvas.grid(batch[0].size_wh, side)
     longest_side = max(grid_wh) * canvas.CELL
-    decoded = [images.decode(subject.content, at_least=longest_side) for subject in batch]
+    decoded = [images.decode(image_ref.content, at_least=longest_side) for image_ref in batch]
     return networks.raw_maps(spec, decoded, grid_wh)
 
 
-def _batches_of_one_shape(subjects: Sequence[ImageRef], side: int) -> list[list[ImageRef]]:
+def _batches_of_one_shape(image_refs: Sequence[ImageRef], side: int) -> list[list[ImageRef]]:
     by_grid = defaultdict(list)
-    for subject in subjects:
-        by_grid[canvas.grid(subject.size_wh, side)].append(subject)
+    for image_ref in image_refs:
+        by_grid[canvas.grid(image_ref.size_wh, side)].append(image_ref)
 
     batch_size = hardware.batch_size()
     batches = []
@@ -118,6 +118,6 @@ def _batches_of_one_shape(subjects: Sequence[ImageRef], side: int) -> list[list[
     return batches
 
 
-def _distinct(subjects: Sequence[ImageRef]) -> list[ImageRef]:
-    by_digest = {subject.digest: subject for subject in subjects}
+def _distinct(image_refs: Sequence[ImageRef]) -> list[ImageRef]:
+    by_digest = {image_ref.digest: image_ref for image_ref in image_refs}
     return list(by_digest.values())

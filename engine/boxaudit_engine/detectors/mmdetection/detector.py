@@ -13,12 +13,14 @@ from PIL import Image
 from boxaudit_core import images
 from boxaudit_core.errors import ModelError
 from boxaudit_core.geometry import Array
+from boxaudit_core.records import Dataset
 from boxaudit_engine.backbones import hardware
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.class_match import ClassMatch
 from boxaudit_engine.detectors.mmdetection.blueprint import Blueprint, build, class_names, read_config
 from boxaudit_engine.detectors.mmdetection.checkpoint import read_checkpoint
 from boxaudit_engine.detectors.mmdetection.view import FeatureMaps, MMDetectionView
+from boxaudit_engine.detectors.outside import OutsideDetector
 from boxaudit_engine.evidence import ImageRef, Targets, View
 
 # A narrower or smaller image is stretched to these limits first, or the pipeline could resize it to no pixels at all.
@@ -28,7 +30,7 @@ MIN_IMAGE_SIDE = 32
 MAX_FEATURE_MAGNITUDE = 6e4
 
 
-class MMDetectionDetector:
+class MMDetectionDetector(OutsideDetector):
     kind = "mmdetection"
     warnings: Sequence[str] = ()
 
@@ -71,6 +73,14 @@ class MMDetectionDetector:
         return detector
 
     @classmethod
+    def from_options(
+        cls, config: str, checkpoint: Path, dataset: Dataset | None, mapping: Mapping[str, str]
+    ) -> "MMDetectionDetector":
+        if dataset is None:
+            return cls.open(Path(config), checkpoint, None, mapping, cache=None)
+        return cls.open(Path(config), checkpoint, dataset.classes, mapping, DiskCache())
+
+    @classmethod
     def from_stored(
         cls, settings: Mapping[str, Any], weights: dict[str, Array], classes: Sequence[str], cache: DiskCache | None
     ) -> "MMDetectionDetector":
@@ -79,12 +89,12 @@ class MMDetectionDetector:
         network = build(settings["blueprint"], state)
         return cls(settings["blueprint"], network, classes, settings["class_map"], cache)
 
-    def view(self, subject: ImageRef, fold: int) -> View:
+    def view(self, image_ref: ImageRef, fold: int) -> View:
         def compute() -> dict[str, Array]:
-            return self._extract(self._decode(subject))
+            return self._extract(self._decode(image_ref))
 
-        arrays = self._cache.get(f"{subject.digest}-{self.key}", compute) if self._cache else compute()
-        return MMDetectionView(self.network, self.classes, _feature_maps(arrays), subject.size_wh)
+        arrays = self._cache.get(f"{image_ref.digest}-{self.key}", compute) if self._cache else compute()
+        return MMDetectionView(self.network, self.classes, _feature_maps(arrays), image_ref.size_wh)
 
     def inputs(self, image: Image.Image) -> tuple[torch.Tensor, tuple[int, int]]:
         """The image as the model's test pipeline gives it, and its height and width before padding."""
@@ -117,10 +127,10 @@ class MMDetectionDetector:
             digest.update(values.tobytes())
         return digest.hexdigest()[:24]
 
-    def _decode(self, subject: ImageRef) -> Image.Image:
+    def _decode(self, image_ref: ImageRef) -> Image.Image:
         scale = (self._blueprint["resize"] or {}).get("scale")
         longest_side = int(np.max(scale)) if scale else None
-        return images.decode(subject.content, at_least=longest_side)
+        return images.decode(image_ref.content, at_least=longest_side)
 
     def _extract(self, image: Image.Image) -> dict[str, Array]:
         """Run the backbone, the neck and the RPN. The result is what is cached, and `_feature_maps` reads it."""
