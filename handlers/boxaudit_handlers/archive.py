@@ -11,42 +11,52 @@ from boxaudit_engine.model.folder import FILES, FORMAT_VERSION, read_description
 
 MODEL_NAME = "boxaudit"
 CONFIG = Path(__file__).with_name("config.properties")
-# One worker, since torch spreads each image over every core. A batch would hold a reviewer's answer back until
-# an audit's images were done. The first start may download backbones.
-_WORKERS = """
+# There is one worker, because torch already spreads each image over every core. Requests are not batched, because a
+# batch would delay a reviewer's answer until an audit's images were done. The first start may download backbones.
+_WORKER_CONFIG = """
 minWorkers: 1
 maxWorkers: 1
 batchSize: 1
 responseTimeout: 300
 startupTimeout: 900
 """
+# The archive imports the handler and holds no copy of it, so it works with whichever boxaudit is installed.
+_ENTRY_POINT = """\
+from boxaudit_handlers.handler import Handler as Installed
+
+class Handler(Installed): ...
+"""
 
 
 def package(model: Path, store: Path) -> Path:
-    """Writes the archive, and TorchServe's configuration beside it unless one is there."""
+    """Write the archive into `store`, with TorchServe's configuration unless one is there. Return its path."""
+    # This raises if the folder holds no model that can be loaded.
     read_description(model)
     store.mkdir(parents=True, exist_ok=True)
+    archive = store / f"{MODEL_NAME}.mar"
     with tempfile.TemporaryDirectory() as scratch:
-        # Copied, because the archiver splits its list of files at commas.
-        files = [str(shutil.copyfile(model / name, Path(scratch, name))) for name in FILES]
-        # The archive holds no copy of the handler, so it works with whichever boxaudit is installed.
-        entry = Path(scratch, "entry.py")
-        entry.write_text(
-            "from boxaudit_handlers.handler import Handler as Installed\n\nclass Handler(Installed): ...\n"
-        )
-        workers = Path(scratch, "workers.yaml")
-        workers.write_text(_WORKERS)
-        config = ModelArchiverConfig(
-            model_name=MODEL_NAME,
-            handler=str(entry),
-            version=str(FORMAT_VERSION),
-            extra_files=",".join(files),
-            config_file=str(workers),
-            export_path=scratch,
-            force=True,
-        )
-        ModelArchiver.generate_model_archive(config)
-        write_atomically(store / f"{MODEL_NAME}.mar", Path(scratch, f"{MODEL_NAME}.mar").read_bytes())
+        draft = _build_archive(model, Path(scratch))
+        write_atomically(archive, draft.read_bytes())
     if not (store / CONFIG.name).exists():
         shutil.copyfile(CONFIG, store / CONFIG.name)
-    return store / f"{MODEL_NAME}.mar"
+    return archive
+
+
+def _build_archive(model: Path, scratch: Path) -> Path:
+    # The archiver splits its list of files at commas, which the model's path may contain, so they are copied.
+    model_files = [str(shutil.copyfile(model / name, scratch / name)) for name in FILES]
+    entry_point = scratch / "entry.py"
+    entry_point.write_text(_ENTRY_POINT)
+    worker_config = scratch / "workers.yaml"
+    worker_config.write_text(_WORKER_CONFIG)
+    config = ModelArchiverConfig(
+        model_name=MODEL_NAME,
+        handler=str(entry_point),
+        version=str(FORMAT_VERSION),
+        extra_files=",".join(model_files),
+        config_file=str(worker_config),
+        export_path=str(scratch),
+        force=True,
+    )
+    ModelArchiver.generate_model_archive(config)
+    return scratch / f"{MODEL_NAME}.mar"

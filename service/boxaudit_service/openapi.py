@@ -1,5 +1,6 @@
 """The OpenAPI document, generated from the schemas that the routes use."""
 
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any
 
@@ -20,55 +21,81 @@ _PROBLEMS = {
 }
 
 
-def document() -> dict[str, Any]:
-    spec = APISpec("boxaudit", version("boxaudit"), "3.1.0", plugins=[MarshmallowPlugin()], security=[{"key": []}, {}])
+def openapi_document() -> dict[str, Any]:
+    # The empty entry makes the key optional, since a service may run without one.
+    security: list[dict[str, list[str]]] = [{"key": []}, {}]
+    spec = APISpec("boxaudit", version("boxaudit"), "3.1.0", plugins=[MarshmallowPlugin()], security=security)
     spec.components.security_scheme("key", {"type": "http", "scheme": "bearer"})
+    # Below, "Query", "Inspection" and "Problem" refer to these.
     for schema in (protocol.QuerySchema, schemas.InspectionSchema, protocol.ProblemSchema):
         spec.components.schema(schema.__name__.removesuffix("Schema"), schema=schema)
 
-    form = _object(
-        ["image", "annotations"],
+    spec.path("/v1/inspect", operations={"post": _inspect_operation()})
+    spec.path("/v1/inspect/batch", operations={"post": _batch_operation()})
+    for path, operation in _status_operations().items():
+        spec.path(path, operations={"get": operation})
+    return spec.to_dict()
+
+
+def _inspect_operation() -> dict[str, Any]:
+    form = _object_schema(
+        required=["image", "annotations"],
         image={"type": "string", "format": "binary"},
         annotations={"type": "string", "description": "The list of annotations, as JSON."},
         name={"type": "string"},
         method={"type": "string", "enum": list(METHODS)},
         thresholds={"type": "string", "description": "The thresholds of the paper's methods, as JSON."},
     )
-    batch = _object(["items"], items={"type": "array", "items": "Query", "minItems": 1, "maxItems": protocol.MAX_BATCH})
-    results = _object(["results"], results={"type": "array", "items": {"oneOf": ["Inspection", "Problem"]}})
-    inspect = _operation("Rank the likely label errors of one image.", "Inspection", *_PROBLEMS)
-    inspect["requestBody"] = _body({"application/json": "Query", "multipart/form-data": form})
-    inspect_batch = _operation("Inspect several images. A bad item fails alone.", results, *_PROBLEMS)
-    inspect_batch["requestBody"] = _body({"application/json": batch})
+    operation = _operation("Rank the likely label errors of one image.", "Inspection", problems=_PROBLEMS)
+    operation["requestBody"] = _request_body({"application/json": "Query", "multipart/form-data": form})
+    return operation
 
-    metrics = _operation("Prometheus metrics.", None, 401, 403)
-    metrics["responses"]["200"]["content"] = {"text/plain": {"schema": {"type": "string"}}}
 
-    spec.path("/v1/inspect", operations={"post": inspect})
-    spec.path("/v1/inspect/batch", operations={"post": inspect_batch})
-    for path, operation in {
-        "/v1/model": _operation(
-            "The model's classes and how well it detects each.", schemas.ModelInfoSchema, 401, 403, 503
-        ),
+def _batch_operation() -> dict[str, Any]:
+    batch = _object_schema(
+        required=["items"],
+        items={"type": "array", "items": "Query", "minItems": 1, "maxItems": protocol.MAX_BATCH},
+    )
+    reply = _object_schema(
+        required=["results"],
+        results={"type": "array", "items": {"oneOf": ["Inspection", "Problem"]}},
+    )
+    operation = _operation("Inspect several images. A bad item fails alone.", reply, problems=_PROBLEMS)
+    operation["requestBody"] = _request_body({"application/json": batch})
+    return operation
+
+
+def _status_operations() -> dict[str, dict[str, Any]]:
+    """The GET operations, by path."""
+    model = _operation(
+        "The model's classes and how well it detects each.", schemas.ModelInfoSchema, problems=[401, 403, 503]
+    )
+    metrics = _operation("Prometheus metrics.", {"type": "string"}, problems=[401, 403], content_type="text/plain")
+    alive = _object_schema(required=["alive"], alive={"type": "boolean"})
+    ready = _object_schema(required=["ready"], ready={"type": "boolean"})
+    return {
+        "/v1/model": model,
         "/metrics": metrics,
-        "/healthz": _operation("Whether the process is alive.", _object(["alive"], alive={"type": "boolean"})),
-        "/readyz": _operation("Whether the model can answer.", _object(["ready"], ready={"type": "boolean"}), 503),
+        "/healthz": _operation("Whether the process is alive.", alive),
+        "/readyz": _operation("Whether the model can answer.", ready, problems=[503]),
         "/openapi.json": _operation("This document.", {"type": "object"}),
-    }.items():
-        spec.path(path, operations={"get": operation})
-    return spec.to_dict()
+    }
 
 
-def _object(required: list[str], **properties: Any) -> dict[str, Any]:
+def _object_schema(required: list[str], **properties: Any) -> dict[str, Any]:
     return {"type": "object", "required": required, "properties": properties}
 
 
-def _body(by_type: dict[str, Any]) -> dict[str, Any]:
-    return {"required": True, "content": {kind: {"schema": schema} for kind, schema in by_type.items()}}
+def _request_body(schema_by_content_type: dict[str, Any]) -> dict[str, Any]:
+    content = {content_type: {"schema": schema} for content_type, schema in schema_by_content_type.items()}
+    return {"required": True, "content": content}
 
 
-def _operation(summary: str, reply: Any, *problems: int) -> dict[str, Any]:
-    responses = {"200": {"description": "OK", "content": {"application/json": {"schema": reply}}}}
+def _operation(
+    summary: str, reply_schema: Any, problems: Iterable[int] = (), content_type: str = "application/json"
+) -> dict[str, Any]:
+    """`problems` are the error statuses that the operation can return."""
+    responses = {"200": {"description": "OK", "content": {content_type: {"schema": reply_schema}}}}
     for status in problems:
         content = {"application/problem+json": {"schema": "Problem"}}
         responses[str(status)] = {"description": _PROBLEMS[status], "content": content}

@@ -18,45 +18,59 @@ from boxaudit_core.protocol import MAX_BODY_BYTES
 from boxaudit_core.records import Backend, Inspection, Query
 from boxaudit_service.metrics import Metrics
 
-# One image is decoded while another is in the network.
-AT_ONCE = 2
+# With two, one image is decoded while another is in the neural network.
+WORKER_THREADS = 2
 MAX_HELD_BYTES = 2 * MAX_BODY_BYTES
 logger = logging.getLogger(__name__)
 
 
 class Lane:
-    def __init__(self, name: str, places: int, backend: Backend, metrics: Metrics) -> None:
-        self._places, self._backend, self._metrics = places, backend, metrics
-        self._workers = ThreadPoolExecutor(AT_ONCE, name)
-        self._lock, self._held = threading.Lock(), list[int]()
-        metrics.queue_depth.labels(name).set_function(lambda: len(self._held))
+    """One queue, which holds at most `capacity` requests, and the threads that work on it."""
+
+    def __init__(self, name: str, capacity: int, backend: Backend, metrics: Metrics) -> None:
+        self._capacity = capacity
+        self._backend = backend
+        self._metrics = metrics
+        self._workers = ThreadPoolExecutor(WORKER_THREADS, thread_name_prefix=name)
+        self._lock = threading.Lock()
+        # In bytes, for each request that is waiting or being answered.
+        self._body_sizes: list[int] = []
+        metrics.queue_depth.labels(name).set_function(lambda: len(self._body_sizes))
 
     @contextmanager
-    def place(self, body_bytes: int) -> Iterator[None]:
-        """Taken before a body is parsed, so that a refusal costs nothing and memory has a bound."""
+    def reserve(self, body_bytes: int) -> Iterator[None]:
+        """Hold a place in the queue, or raise 503 if it is full.
+
+        Call it before parsing the body, so that a refusal costs nothing and memory stays bounded.
+        """
         with self._lock:
-            if len(self._held) >= self._places or sum(self._held) + body_bytes > MAX_HELD_BYTES:
+            too_many = len(self._body_sizes) >= self._capacity
+            too_large = sum(self._body_sizes) + body_bytes > MAX_HELD_BYTES
+            if too_many or too_large:
                 raise ServiceUnavailable("The queue is full. Try again after the time in Retry-After.")
-            self._held.append(body_bytes)
+            self._body_sizes.append(body_bytes)
         try:
             yield
         finally:
             with self._lock:
-                self._held.remove(body_bytes)
+                self._body_sizes.remove(body_bytes)
 
     def inspect(self, queries: Sequence[Query]) -> list[Inspection | BoxauditError]:
-        since = time.perf_counter()
-        # The context carries the request's id into the log.
-        turns = [self._workers.submit(contextvars.copy_context().run, self._one, query, since) for query in queries]
-        return [turn.result() for turn in turns]
+        queued_at = time.perf_counter()
+        futures = []
+        for query in queries:
+            # The context carries the request's id into the worker's log lines.
+            context = contextvars.copy_context()
+            futures.append(self._workers.submit(context.run, self._inspect_one, query, queued_at))
+        return [future.result() for future in futures]
 
-    def _one(self, query: Query, since: float) -> Inspection | BoxauditError:
-        self._metrics.stage_seconds.labels("queue").observe(time.perf_counter() - since)
+    def _inspect_one(self, query: Query, queued_at: float) -> Inspection | BoxauditError:
+        self._metrics.stage_seconds.labels("queue").observe(time.perf_counter() - queued_at)
         try:
             (result,) = self._backend.inspect_batch([query])
         except Exception:
             logger.exception("An inspection failed.")
             return ServiceError("The inspection failed; see the service's log.", 500)
         if isinstance(result, Inspection):
-            self._metrics.count(result)
+            self._metrics.record(result)
         return result
