@@ -1,1 +1,1 @@
-"""Annotation tools. Each is a thin adapter over one inspection, and talks only to the host that it was given."""
+"""Annotation tools. Each has a thin adapter, which talks only to the host that it was given."""

@@ -1,7 +1,11 @@
-"""Label Studio: each saved annotation gets a prediction that holds its suspect boxes, and their fixes.
+"""Label Studio: each saved annotation gets a prediction that holds its suspect boxes and their fixes.
 
-It asks what has changed. Webhooks are not retried, and by default never go to a private address.
-What it has shown, and what was dismissed, is kept in the task's `meta`. It never writes to an annotation.
+The adapter polls for changes, because Label Studio's webhooks are not retried, and by default never go to a private
+address. It never writes to an annotation. It keeps its state in each task's `meta`, under "boxaudit":
+
+    key        a hash of what was last checked, or null while the prediction is being replaced
+    shown      the proposals in the prediction, each as the decision that dismissing it would record
+    dismissed  the decisions for proposals that a reviewer has dismissed
 """
 
 import json
@@ -13,12 +17,11 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
-import httpx
-
-from boxaudit.integrations.adviser import Adviser, Tool, rejection
-from boxaudit.integrations.label_studio_config import Controls
+from boxaudit.integrations.adviser import Adviser, rejection
+from boxaudit.integrations.label_studio_api import LabelStudioApi
+from boxaudit.integrations.label_studio_config import LabellingConfig
 from boxaudit_core import geometry, images
 from boxaudit_core.corrections.decisions import Decision, DecisionSchema, not_rejected
 from boxaudit_core.errors import ImageError, ServiceError
@@ -31,205 +34,275 @@ from boxaudit_core.records import Proposal
 from boxaudit_core.runtime import hashing
 from boxaudit_core.runtime.progress import Progress
 
-VERSION = "boxaudit"
-POLL_SECONDS, PAGE = 1, 100
-# Deleting predictions in bulk does not mark their tasks as changed, so now and then every task is looked at.
+MODEL_VERSION = "boxaudit"
+META_KEY = "boxaudit"
+
+# A poll checks the tasks that have changed.
+POLL_SECONDS = 1
+POLL_PAGE_SIZE = 20
+# A sweep checks every task. It is needed because deleting predictions in bulk does not mark their tasks as changed.
 SWEEP_SECONDS = 600
-_FILES = re.compile(r"/(data|storage-data|tasks/\d+/(resolve|presign))/")
+SWEEP_PAGE_SIZE = 100
+# A long sweep pauses this often for a poll, so that newly saved tasks do not wait for it to end.
+POLL_SECONDS_IN_SWEEP = 5
+
+# These HTTP statuses are taken to concern one task, and not the whole server.
+_TASK_ERRORS = (400, 404, 413, 422, 500)
+_TOKEN_ERRORS = (401, 403)
 
 
-class Api(Tool):
-    def __init__(self, host: str) -> None:
-        super().__init__(host, "LABEL_STUDIO_API_KEY")
-        self._personal, self._renew_at = self.token.count(".") == 2, 0.0
-        self.server.http.headers["Authorization"] = f"Token {self.token}"
+def connect(host: str, project: int, images: Path | None, once: bool, **adviser_options: Any) -> int:
+    """Check every task, and then watch for changes unless `once`. Return the exit status.
 
-    def send(self, method: str, path: str, **options: Any) -> httpx.Response:
-        """A personal token is exchanged for one that lasts five minutes."""
-        if self._personal and time.time() > self._renew_at:
-            self.server.http.headers.pop("Authorization", None)
-            reply = self.server.request("POST", "/api/token/refresh/", json={"refresh": self.token})
-            if not reply.is_success:
-                return reply
-            self.server.http.headers["Authorization"] = f"Bearer {reply.json()['access']}"
-            self._renew_at = time.time() + 120
-        return super().send(method, path, **options)
+    `images` is a folder with copies of the images that Label Studio does not serve itself.
+    """
+    api = LabelStudioApi(host)
+    progress = Progress(True)
+    # A wrong address, token or project should fail before a model is loaded.
+    api.call("GET", f"/api/projects/{project}/")
+    with Adviser.open(**adviser_options) as adviser:
+        watcher = ProjectWatcher(api, project, adviser, images, progress)
+        task_count = watcher.update(sweep=True)
+        progress.say(f"Connected to project {project}, with {task_count:,} tasks.")
+        if not once:
+            progress.say("Watching for saved annotations. Ctrl+C stops.")
+            watcher.watch()
+    return 2 if watcher.failures else 0
 
 
-class Connection:
-    def __init__(self, api: Api, project: int, adviser: Adviser, folder: Path | None, shown: Progress) -> None:
-        self._api, self._project, self._adviser, self._shown = api, project, adviser, shown
-        self._local = ImageFinder(images_below(folder) if folder else [])
-        self._settings = api.call("GET", f"/api/projects/{project}/")
-        self._controls = Controls.of(self._settings["parsed_label_config"])
-        self._seen: dict[int, str] = {}
-        self.failed: set[tuple[int, str | None]] = set()
+class ProjectWatcher:
+    """Keeps the predictions of one project in step with its annotations."""
+
+    def __init__(
+        self, api: LabelStudioApi, project_id: int, adviser: Adviser, image_folder: Path | None, progress: Progress
+    ) -> None:
+        self._api = api
+        self._project_id = project_id
+        self._adviser = adviser
+        self._progress = progress
+        self._local_images = ImageFinder(images_below(image_folder) if image_folder else [])
+        self._settings = api.call("GET", f"/api/projects/{project_id}/")
+        self._config = LabellingConfig.parse(self._settings["parsed_label_config"])
+        # By task id, its `updated_at` when it was last listed.
+        self._updated_at: dict[int, str] = {}
+        # The id and the annotation key of each task that could not be checked.
+        self.failures: set[tuple[int, str | None]] = set()
 
     def watch(self) -> None:
-        swept = time.monotonic()
+        """Poll until interrupted, or until the token is refused."""
+        last_sweep = time.monotonic()
         while True:
             time.sleep(POLL_SECONDS)
+            sweep = time.monotonic() - last_sweep > SWEEP_SECONDS
+            if sweep:
+                last_sweep = time.monotonic()
             try:
-                if sweep := time.monotonic() - swept > SWEEP_SECONDS:
-                    swept = time.monotonic()
                 self.update(sweep)
             except ServiceError as error:
-                if error.status in (401, 403):
+                if error.status in _TOKEN_ERRORS:
                     raise
-                self._shown.say(f"{error} Trying again.")
+                self._progress.say(f"{error} Trying again.")
 
-    def update(self, everything: bool) -> int:
-        """Returns how many tasks it looked at. Newly saved ones go first, also in the middle of a long sweep."""
-        listed, polled = list(self._tasks(everything)), time.monotonic()
-        self._seen |= {task["id"]: task["updated_at"] for task in listed}
-        for done, task in enumerate(listed):
-            if everything and time.monotonic() - polled > 5 * POLL_SECONDS:
-                self.update(False)
-                polled = time.monotonic()
+    def update(self, sweep: bool) -> int:
+        """Check the tasks that have changed, or all of them in a sweep. Return how many were listed."""
+        tasks = list(self._list_tasks(sweep))
+        for task in tasks:
+            self._updated_at[task["id"]] = task["updated_at"]
+
+        last_poll = time.monotonic()
+        for index, task in enumerate(tasks):
+            if sweep and time.monotonic() - last_poll > POLL_SECONDS_IN_SWEEP:
+                self.update(sweep=False)
+                last_poll = time.monotonic()
             try:
-                if not (everything and self._is_settled(task)):
-                    self._attempt(task["id"], everything)
+                # A sweep lists whole tasks, so those that are up to date need no further request.
+                if sweep:
+                    self._record_dismissals(task)
+                    if self._is_up_to_date(task):
+                        continue
+                self._check_task(task["id"], retry_failed=sweep)
             except ServiceError:
-                self._seen |= {left["id"]: "" for left in listed[done:]}
+                # The next poll takes the tasks that were not reached as changed.
+                for unchecked in tasks[index:]:
+                    self._updated_at[unchecked["id"]] = ""
                 raise
-        return len(listed)
+        return len(tasks)
 
-    def _attempt(self, id: int, again: bool) -> None:
-        """A task that fails waits for its next edit, or for the next sweep."""
-        key = None
-        try:
-            task = self._api.call("GET", f"/api/tasks/{id}/", params={"resolve_uri": "false"})
-            key = self._annotation(task)[1]
-            if again or (id, key) not in self.failed:
-                self._update(task)
-        except (ImageError, ServiceError) as error:
-            if isinstance(error, ServiceError) and error.status not in (400, 404, 413, 422, 500):
-                raise
-            self.failed.add((id, key))
-            self._shown.say(f"Task {id} was not checked: {error}")
-
-    def _tasks(self, everything: bool) -> Iterator[Record]:
-        """Every task; or else the latest to change, down to a page on which nothing has."""
-        order, size = ("tasks:id", PAGE) if everything else ("-tasks:updated_at", 20)
-        asked = {
-            "project": self._project,
-            "page_size": size,
-            "query": json.dumps({"ordering": [order]}),
+    def _list_tasks(self, sweep: bool) -> Iterator[Record]:
+        """Yield every task in a sweep. Otherwise yield changed tasks, latest first, until a page has none."""
+        if sweep:
+            page_size = SWEEP_PAGE_SIZE
+            ordering = "tasks:id"
+            fields = {"fields": "all"}
+        else:
+            page_size = POLL_PAGE_SIZE
+            ordering = "-tasks:updated_at"
+            fields = {"include": "id,updated_at"}
+        params = {
+            "project": self._project_id,
+            "page_size": page_size,
+            "query": json.dumps({"ordering": [ordering]}),
+            "resolve_uri": "false",
+            **fields,
         }
-        asked |= {"fields": "all"} if everything else {"include": "id,updated_at"}
         for page in count(1):
-            reply = self._api.call("GET", "/api/tasks/", params=asked | {"page": page, "resolve_uri": "false"})
-            fresh = [task for task in reply["tasks"] if everything or self._seen.get(task["id"]) != task["updated_at"]]
-            yield from fresh
-            if not fresh or page * size >= reply["total"]:
+            reply = self._api.call("GET", "/api/tasks/", params=params | {"page": page})
+            tasks = reply["tasks"]
+            if not sweep:
+                tasks = [task for task in tasks if self._updated_at.get(task["id"]) != task["updated_at"]]
+            yield from tasks
+            if not tasks or page * page_size >= reply["total"]:
                 return
 
-    def _is_settled(self, task: Record) -> bool:
-        """Whether nothing has happened to the task since it was last scored."""
-        state, (_, key) = (task.get("meta") or {}).get(VERSION, {}), self._annotation(task)
-        self._adviser.record(DecisionSchema(many=True).load(state.get("dismissed", [])))
-        return state.get("key") == key and len(_ours(task)) == bool(state.get("shown"))
+    def _check_task(self, task_id: int, retry_failed: bool) -> None:
+        """Fetch a task and bring its prediction up to date. One that fails waits for an edit or the next sweep."""
+        key = None
+        try:
+            task = self._api.call("GET", f"/api/tasks/{task_id}/", params={"resolve_uri": "false"})
+            key = self._annotation_key(task)
+            if (task_id, key) in self.failures and not retry_failed:
+                return
+            self._record_dismissals(task)
+            if not self._is_up_to_date(task):
+                self._refresh(task)
+        except (ImageError, ServiceError) as error:
+            if isinstance(error, ServiceError) and error.status not in _TASK_ERRORS:
+                raise
+            self.failures.add((task_id, key))
+            self._progress.say(f"Task {task_id} was not checked: {error}")
 
-    def _annotation(self, task: Record) -> tuple[list[Record] | None, str | None]:
-        """The results that stand, and a key that changes whenever the proposals could."""
-        if (chosen := export.standing_annotation(task["annotations"])) is None:
-            return None, None
-        results = task["annotations"][chosen]["result"] or []
-        asked = results, task["data"].get(self._controls.data_key), self._adviser.identity
-        return results, hashing.digest(json.dumps(asked, sort_keys=True).encode())[:16]
+    def _record_dismissals(self, task: Record) -> None:
+        """Copy the task's dismissals to the decisions file, which may be newer than they are."""
+        self._adviser.record(_load_decisions(_state(task).get("dismissed", [])))
 
-    def _update(self, task: Record) -> None:
-        if self._is_settled(task):
-            return
-        meta, (results, key), schema = task.get("meta") or {}, self._annotation(task), DecisionSchema(many=True)
-        state, earlier = meta.get(VERSION, {}), _ours(task)
-        # A prediction that is gone was deleted by a reviewer.
-        dismissed = schema.load([*state.get("dismissed", []), *([] if earlier else state.get("shown", []))])
+    def _is_up_to_date(self, task: Record) -> bool:
+        """Whether the annotation is the one that was last checked, and the prediction is as it was left."""
+        state = _state(task)
+        expected_predictions = 1 if state.get("shown") else 0
+        same_annotation = state.get("key") == self._annotation_key(task)
+        return same_annotation and len(_boxaudit_predictions(task)) == expected_predictions
+
+    def _annotation_key(self, task: Record) -> str | None:
+        """A hash of all that the proposals depend on. Tasks store it, so it must stay the same across versions."""
+        results = _annotation_results(task)
+        if results is None:
+            return None
+        inputs = [results, task["data"].get(self._config.data_key), self._adviser.identity]
+        return hashing.digest(json.dumps(inputs, sort_keys=True).encode())[:16]
+
+    def _refresh(self, task: Record) -> None:
+        """Inspect the task's annotation, and replace its prediction."""
+        old_predictions = _boxaudit_predictions(task)
+        dismissed = _dismissals(task)
         self._adviser.record(dismissed)
-        proposals, size_wh = ([], (1, 1)) if results is None else self._inspect(task, results)
-        proposals = [p for p in not_rejected(proposals, dismissed) if p.category in self._controls.tag_of]
 
-        def note(key: str | None, shown: Sequence[Proposal]) -> None:
-            state = {
-                "key": key,
-                "shown": _plain([rejection(p, "Label Studio") for p in shown]),
-                "dismissed": _plain(dismissed),
-            }
-            self._api.call("PATCH", f"/api/tasks/{task['id']}/", json={"meta": meta | {VERSION: state}})
+        proposals: list[Proposal] = []
+        regions: list[Record] = []
+        results = _annotation_results(task)
+        if results is not None:
+            proposals, size_wh = self._inspect(task, results)
+            proposals = not_rejected(proposals, dismissed)
+            proposals = [proposal for proposal in proposals if proposal.category in self._config.tag_by_class]
+            for number, proposal in enumerate(proposals):
+                regions.extend(self._config.regions(proposal, size_wh, id_prefix=f"boxaudit{number}"))
 
-        # In this order, a crash between two steps is taken neither for a dismissal nor for the end.
-        if earlier or proposals:
-            note(None, [])
-        for prediction in earlier:
+        # The state is cleared first and written last. After a crash in between, the task is therefore checked again,
+        # and its deleted prediction is not mistaken for a dismissal.
+        if old_predictions or proposals:
+            self._save_state(task, key=None, proposals=[], dismissed=dismissed)
+        for prediction in old_predictions:
             self._api.call("DELETE", f"/api/predictions/{prediction['id']}/")
         if proposals:
-            regions = [
-                one for n, p in enumerate(proposals) for one in self._controls.regions(p, size_wh, f"boxaudit{n}")
-            ]
-            body = {"task": task["id"], "model_version": VERSION, "score": proposals[0].score, "result": regions}
+            body = {"task": task["id"], "model_version": MODEL_VERSION, "score": proposals[0].score, "result": regions}
             self._api.call("POST", "/api/predictions/", json=body)
-        note(key, proposals)
+        self._save_state(task, key=self._annotation_key(task), proposals=proposals, dismissed=dismissed)
+
         if proposals:
-            self._make_sortable()
-        self._shown.say(f"Task {task['id']}: {len(proposals)} suspect.")
-
-    def _make_sortable(self) -> None:
-        """The Data Manager sorts by the project's one model version, which also fills in new annotations.
-
-        It can be set only once there is a prediction of it.
-        """
-        settings, self._settings = self._settings, self._settings | {"model_version": VERSION}
-        if settings["model_version"] == VERSION:
-            return
-        if settings["model_version"] or settings["total_predictions_number"]:
-            self._shown.say(f"To sort by suspicion, make {VERSION} the project's model version, with prelabelling off.")
-            return
-        changes = {"model_version": VERSION, "show_collab_predictions": False}
-        self._api.call("PATCH", f"/api/projects/{self._project}/", json=changes)
-        self._shown.say(f"The project's model version is now {VERSION}, so it sorts by suspicion. Prelabelling is off.")
+            self._enable_sorting_by_score()
+        self._progress.say(f"Task {task['id']}: {len(proposals)} suspect.")
 
     def _inspect(self, task: Record, results: list[Record]) -> tuple[list[Proposal], Size]:
-        address = str(task["data"].get(self._controls.data_key))
+        """Return the proposals for an annotation's results, and the size of the image."""
+        address = str(task["data"].get(self._config.data_key))
         name = urlsplit(address).path
         with suppress(ValueError):
             name = export.image_name({"image": address})
-        original = re.sub(export.UPLOAD_PREFIX, "", name)
-        (local,) = self._local.find_all([(original, Path())])
-        image = images.read_bytes(local) if local else self._download(task["id"], address)
+        original_name = re.sub(export.UPLOAD_PREFIX, "", name)
+
+        (local_file,) = self._local_images.find_all([(original_name, Path())])
+        if local_file:
+            image = images.read_bytes(local_file)
+        else:
+            image = self._api.download_image(task["id"], self._config.data_key, address)
+
         size_wh = images.read_header(image).size_wh
-        labels = [replace(one, xyxy=geometry.scaled(one.xyxy, size_wh)) for one in export.labels_of(results, image)]
-        return self._adviser.proposals(image, labels, name, original), size_wh
+        normalised_labels = export.labels_of(results, image)
+        labels = [replace(label, xyxy=geometry.scaled(label.xyxy, size_wh)) for label in normalised_labels]
+        return self._adviser.proposals(image, labels, name, original_name), size_wh
 
-    def _download(self, task: int, address: str) -> bytes:
-        """Uploads, local files, and cloud storage that Label Studio proxies."""
-        path = address.removeprefix(self._api.server.where)
-        if urlsplit(path).scheme not in ("", "http", "https"):
-            path = self._api.call("GET", f"/api/tasks/{task}/")["data"][self._controls.data_key]
-        url = urlsplit(path.removeprefix(self._api.server.where))
-        # Only where files are served: a task's data must not steer the token to the API.
-        served = not url.netloc and _FILES.match(url.path) and ".." not in unquote(url.path)
-        if served and (response := self._api.send("GET", url.geturl())).is_success:
-            return response.content
-        raise ImageError("Label Studio does not serve its image itself. Name a folder that holds it with --images.")
+    def _save_state(
+        self, task: Record, key: str | None, proposals: Sequence[Proposal], dismissed: Sequence[Decision]
+    ) -> None:
+        state = {
+            "key": key,
+            "shown": [_dump_decision(rejection(proposal, "Label Studio")) for proposal in proposals],
+            "dismissed": [_dump_decision(decision) for decision in dismissed],
+        }
+        meta = task.get("meta") or {}
+        self._api.call("PATCH", f"/api/tasks/{task['id']}/", json={"meta": meta | {META_KEY: state}})
+
+    def _enable_sorting_by_score(self) -> None:
+        """Make boxaudit the project's model version, unless the project has a model or predictions of its own.
+
+        The Data Manager sorts by the scores of that one version. Its predictions would also fill in new annotations,
+        so prelabelling is turned off. A version can be set only once it has a prediction.
+        """
+        model_version = self._settings["model_version"]
+        if model_version == MODEL_VERSION:
+            return
+        # Whatever happens below happens only once.
+        self._settings["model_version"] = MODEL_VERSION
+        if model_version or self._settings["total_predictions_number"]:
+            self._progress.say(
+                f"To sort by suspicion, make {MODEL_VERSION} the project's model version, with prelabelling off."
+            )
+            return
+        changes = {"model_version": MODEL_VERSION, "show_collab_predictions": False}
+        self._api.call("PATCH", f"/api/projects/{self._project_id}/", json=changes)
+        self._progress.say(
+            f"The project's model version is now {MODEL_VERSION}, so it sorts by suspicion. Prelabelling is off."
+        )
 
 
-def _plain(decisions: Sequence[Decision]) -> list[Record]:
-    return [
-        {name: value for name, value in DecisionSchema().dump(one).items() if value is not None} for one in decisions
-    ]
+def _state(task: Record) -> Record:
+    meta = task.get("meta") or {}
+    return meta.get(META_KEY, {})
 
 
-def _ours(task: Record) -> list[Record]:
-    return [prediction for prediction in task["predictions"] if prediction["model_version"] == VERSION]
+def _annotation_results(task: Record) -> list[Record] | None:
+    """The results of the ground-truth annotation, or else of the latest. None if the task is not labelled."""
+    index = export.standing_annotation(task["annotations"])
+    if index is None:
+        return None
+    return task["annotations"][index]["result"] or []
 
 
-def connect(host: str, project: int, images: Path | None, once: bool, **advice: Any) -> int:
-    api, shown = Api(host), Progress(True)
-    api.call("GET", f"/api/projects/{project}/")
-    with Adviser.open(**advice) as adviser:
-        connection = Connection(api, project, adviser, images, shown)
-        shown.say(f"Connected to project {project}, with {connection.update(everything=True):,} tasks.")
-        if not once:
-            shown.say("Watching for saved annotations. Ctrl+C stops.")
-            connection.watch()
-    return 2 if connection.failed else 0
+def _boxaudit_predictions(task: Record) -> list[Record]:
+    return [prediction for prediction in task["predictions"] if prediction["model_version"] == MODEL_VERSION]
+
+
+def _dismissals(task: Record) -> list[Decision]:
+    """The earlier dismissals, and all that was shown if a reviewer has since deleted the prediction."""
+    state = _state(task)
+    records = list(state.get("dismissed", []))
+    if not _boxaudit_predictions(task):
+        records.extend(state.get("shown", []))
+    return _load_decisions(records)
+
+
+def _load_decisions(records: list[Record]) -> list[Decision]:
+    return DecisionSchema(many=True).load(records)
+
+
+def _dump_decision(decision: Decision) -> Record:
+    return {name: value for name, value in DecisionSchema().dump(decision).items() if value is not None}

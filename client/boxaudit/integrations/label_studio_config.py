@@ -1,4 +1,4 @@
-"""What a Label Studio project's labelling config allows, and a proposal in those terms."""
+"""Reads a Label Studio project's labelling config, and writes a proposal as regions that the config accepts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,49 +13,77 @@ from boxaudit_core.records import Proposal
 
 
 @dataclass(frozen=True)
-class Controls:
+class ClassTag:
+    """A tag that declares classes. Its `type` is "rectanglelabels", or "labels" if another tag draws the boxes."""
+
+    name: str
+    type: str
+
+
+@dataclass(frozen=True)
+class LabellingConfig:
     """The tags of the labelling config that draw boxes, and the image that they draw on."""
 
-    to_name: str
+    image_tag: str
+    # The key of the image's address in a task's data.
     data_key: str
-    # For each class, the tag that declares it and that tag's type.
-    tag_of: dict[str, tuple[str, str]]
-    # A tag that draws boxes with no class of their own.
-    rectangle: str | None
+    tag_by_class: dict[str, ClassTag]
+    # The name of a <Rectangle> tag, which draws boxes that get their class from a <Labels> tag.
+    rectangle_tag: str | None
 
     @classmethod
-    def of(cls, config: dict[str, Record]) -> "Controls":
-        drawing = {name: tag for name, tag in config.items() if tag["type"].lower() in export.BOX_TYPES}
-        if len({to for tag in drawing.values() for to in tag["to_name"]}) != 1:
+    def parse(cls, tags: dict[str, Record]) -> "LabellingConfig":
+        """`tags` is the project's `parsed_label_config`, which holds its control tags by name."""
+        box_tags = {name: tag for name, tag in tags.items() if tag["type"].lower() in export.BOX_TYPES}
+        image_tags = {image_tag for tag in box_tags.values() for image_tag in tag["to_name"]}
+        if len(image_tags) != 1:
             raise BoxauditError("The project's labelling config must draw rectangles on exactly one image.")
-        first = next(iter(drawing.values()))
-        rectangle = next((name for name, tag in drawing.items() if tag["type"] == "Rectangle"), None)
-        kinds = export.CLASS_KEYS if rectangle else ("rectanglelabels",)
-        own = {
-            name: tag
-            for name, tag in config.items()
-            if tag["type"].lower() in kinds and tag["to_name"] == first["to_name"]
-        }
-        tag_of = {label: (name, tag["type"].lower()) for name, tag in own.items() for label in tag["labels"]}
-        return cls(first["to_name"][0], first["inputs"][0]["value"], tag_of, rectangle)
+        box_tag = next(iter(box_tags.values()))
+        rectangle_tag = next((name for name, tag in box_tags.items() if tag["type"] == "Rectangle"), None)
 
-    def regions(self, proposal: Proposal, size_wh: Size, id: str) -> Iterator[Record]:
-        """The suspect box, and its fix where that lies elsewhere."""
-        fix, told = proposal.suggestion, f"{fix_in_words(proposal)} {proposal.reason}"
-        category = fix.category if fix.category in self.tag_of else proposal.category
-        boxes: list[tuple[Box, str]] = [(proposal.xyxy, told)]
-        if proposal.type == "misplaced" and fix.xyxy:
-            boxes += [(box, "The suggested box.") for box in fix.parts or [fix.xyxy]]
-        for number, (xyxy, text) in enumerate(boxes):
-            (tag, kind), percent = self.tag_of[category], geometry.scaled(xyxy, [100 / side for side in size_wh])
-            value = dict(zip(export.SIDES, geometry.to_xywh(percent), strict=True)) | {"rotation": 0}
+        class_tag_types = export.CLASS_KEYS if rectangle_tag else ("rectanglelabels",)
+        tag_by_class = {}
+        for name, tag in tags.items():
+            tag_type = tag["type"].lower()
+            if tag_type in class_tag_types and tag["to_name"] == box_tag["to_name"]:
+                for category in tag["labels"]:
+                    tag_by_class[category] = ClassTag(name=name, type=tag_type)
+        return cls(
+            image_tag=box_tag["to_name"][0],
+            data_key=box_tag["inputs"][0]["value"],
+            tag_by_class=tag_by_class,
+            rectangle_tag=rectangle_tag,
+        )
+
+    def regions(self, proposal: Proposal, size_wh: Size, id_prefix: str) -> Iterator[Record]:
+        """Yield a prediction's results for the suspect box, and for the suggested boxes if it is misplaced."""
+        suggested_class = proposal.suggestion.category
+        category = suggested_class if suggested_class in self.tag_by_class else proposal.category
+        class_tag = self.tag_by_class[category]
+        width, height = size_wh
+        for number, (xyxy, caption) in enumerate(_captioned_boxes(proposal)):
             region = {
-                "id": f"{id}-{number}",
-                "to_name": self.to_name,
+                "id": f"{id_prefix}-{number}",
+                "to_name": self.image_tag,
                 "score": proposal.score,
-                "meta": {"text": [text]},
+                "meta": {"text": [caption]},
+                "original_width": width,
+                "original_height": height,
+                "image_rotation": 0,
             }
-            region |= {"original_width": size_wh[0], "original_height": size_wh[1], "image_rotation": 0}
-            if kind == "labels":
-                yield region | {"from_name": self.rectangle, "type": "rectangle", "value": value}
-            yield region | {"from_name": tag, "type": kind, "value": value | {kind: [category]}}
+            percent_xywh = geometry.to_xywh(geometry.scaled(xyxy, [100 / width, 100 / height]))
+            box = dict(zip(export.SIDES, percent_xywh, strict=True)) | {"rotation": 0}
+            # With separate tags, the box and its class are two results that share an id.
+            if class_tag.type == "labels":
+                yield region | {"from_name": self.rectangle_tag, "type": "rectangle", "value": box}
+            labelled_box = box | {class_tag.type: [category]}
+            yield region | {"from_name": class_tag.name, "type": class_tag.type, "value": labelled_box}
+
+
+def _captioned_boxes(proposal: Proposal) -> list[tuple[Box, str]]:
+    boxes = [(proposal.xyxy, f"{fix_in_words(proposal)} {proposal.reason}")]
+    fix = proposal.suggestion
+    if proposal.type == "misplaced" and fix.xyxy:
+        for xyxy in fix.parts or [fix.xyxy]:
+            boxes.append((xyxy, "The suggested box."))
+    return boxes
