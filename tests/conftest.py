@@ -1,10 +1,11 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from hypothesis import settings
@@ -17,6 +18,8 @@ from boxaudit_core.records import Query
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# A wait ends as soon as it can, so only a failing test takes this long. It allows for a slow and busy machine.
+WAIT_SECONDS = 300
 
 _WITHOUT = """
 import sys
@@ -31,19 +34,47 @@ sys.exit(main())
 
 
 def without(*modules):
-    """The command line, as if those were not installed."""
+    """The command that runs boxaudit as if those modules were not installed."""
     return [sys.executable, "-c", _WITHOUT.format(modules)]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.03)
+def wait_until(condition, seconds=WAIT_SECONDS, interval=0.03):
+    """Call `condition` until it returns something true, and return that. Fail after `seconds`."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        result = condition()
+        if result:
+            return result
+        time.sleep(interval)
+    pytest.fail(f"The condition was still false after {seconds} seconds.")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+@contextmanager
+def background(command, **options):
+    """Run a program for the length of a `with` block, and then kill it."""
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def chromium():
-    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))))
+    for name in ("chromium", "chromium-browser", "google-chrome"):
+        path = shutil.which(name)
+        if path:
+            return path
+    pytest.fail("Chromium is not installed. `make test` installs it on Debian.")
+
+
+def _queries_of(folder):
+    return [Query(sample.path.read_bytes(), sample.labels, sample.name) for sample in read_dataset(folder).samples]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,7 +86,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
-    """The demo, run once: its folder, and what it found."""
+    """The demo, run once: the folder of its dataset, and its result."""
     folder = tmp_path_factory.mktemp("demo")
     return folder / "shapes", demo.run(folder, seed=0)
 
@@ -74,7 +105,7 @@ def inspector(model):
 
 @pytest.fixture(scope="session")
 def queries(shapes):
-    return [Query(s.path.read_bytes(), s.labels, s.name) for s in read_dataset(shapes[0]).samples]
+    return _queries_of(shapes[0])
 
 
 @pytest.fixture(scope="session")
@@ -82,7 +113,7 @@ def clean(tmp_path_factory):
     """Images that the model has never seen, with correct labels."""
     folder = tmp_path_factory.mktemp("clean")
     demo.make_dataset(folder, 8, seed=1, error_rate=0)
-    return [Query(s.path.read_bytes(), s.labels, s.name) for s in read_dataset(folder).samples]
+    return _queries_of(folder)
 
 
 @pytest.fixture(scope="session")
@@ -92,19 +123,23 @@ def serve(tmp_path_factory):
     @contextmanager
     def running(*options, launcher=(), **variables):
         log = tmp_path_factory.mktemp("serve") / "log"
-        with log.open("w") as output:
-            command = [*launcher, sys.executable, "-m", "boxaudit", "serve", "--port", "0", *map(str, options)]
-            process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | variables)
-        process.log = log
-        try:
-            deadline = time.monotonic() + 300
-            while not (url := re.search(r"Serving on (\S+)\n", log.read_text())):
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.1)
-            yield url[1], process
-        finally:
-            process.terminate()
-            process.wait(30)
+        command = [*launcher, sys.executable, "-m", "boxaudit", "serve", "--port", "0", *map(str, options)]
+
+        def announcement():
+            match = re.search(r"Serving on (\S+)\n", log.read_text())
+            assert match or process.poll() is None, log.read_text()
+            return match
+
+        with (
+            log.open("w") as output,
+            background(command, stdout=output, stderr=output, env=os.environ | variables) as process,
+        ):
+            process.log = log
+            try:
+                yield wait_until(announcement, interval=0.1)[1], process
+            finally:
+                process.terminate()
+                process.wait(30)
 
     return running
 

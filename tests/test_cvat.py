@@ -3,7 +3,6 @@
 import hmac
 import json
 import re
-import subprocess
 import sys
 import threading
 import time
@@ -17,8 +16,10 @@ from werkzeug.serving import make_server
 from boxaudit.cli.main import main
 from boxaudit.experiments import demo
 from boxaudit_core.corrections.decisions import read_decisions
+from conftest import background, wait_until
 
-SDK, FIRST_FRAME = ApiClient(), 10
+SDK = ApiClient()
+FIRST_FRAME = 10
 ROUTES = {
     "jobs": SDK.jobs_api.list_endpoint,
     "job": SDK.jobs_api.retrieve_endpoint,
@@ -44,12 +45,10 @@ class Server:
     """One job of four frames, the last of them deleted. The first has a wrong class, and the second lacks a label."""
 
     def __init__(self, queries):
-        self.images, self.issues, self.comments, classes = (
-            [query.image for query in queries[:4]],
-            [],
-            [],
-            [*demo.SHAPES],
-        )
+        self.images = [query.image for query in queries[:4]]
+        self.issues = []
+        self.comments = []
+        classes = [*demo.SHAPES]
         self.job = {"id": 7, "task_id": 3, "project_id": 2, "start_frame": FIRST_FRAME, "stop_frame": FIRST_FRAME + 3}
         self.job |= {"stage": "annotation", "state": "in progress", "mode": "annotation", "dimension": "2d"}
         self.job |= {"issues": {}, "labels": {}}
@@ -64,11 +63,12 @@ class Server:
             for n, query in enumerate(queries[:3])
             for one in query.labels
         ]
-        self.wrong, self.right = self.shapes[0], self.shapes[0]["label_id"]
-        self.wrong["label_id"] = 20 + (self.right + 1) % 4
+        self.wrong = self.shapes[0]
+        self.wrong["label_id"] = 20 + (self.wrong["label_id"] + 1) % 4
         self.dropped = self.shapes.pop(len(queries[0].labels))
         # One object is a polygon, and one is where a track passes between two of its keys.
-        tracked, (x1, y1, x2, y2) = self.shapes.pop(), self.shapes[-1]["points"]
+        tracked = self.shapes.pop()
+        x1, y1, x2, y2 = self.shapes[-1]["points"]
         self.shapes[-1] |= {"type": "polygon", "points": [x1, y1, x2, y1, x2, y2]}
         keys = [(FIRST_FRAME + 2, 0, False), (FIRST_FRAME + 3, 30, True)]
         shapes = [
@@ -91,7 +91,8 @@ class Server:
         if name == "frame":
             assert all(request.args[key] in allowed.values() for (key,), allowed in route.allowed_values.items())
             return Response(self.images[int(request.args["number"]) - FIRST_FRAME])
-        as_the_sdk_has_it(route.settings["response_schema"][0], reply := self.reply(name, request))
+        reply = self.reply(name, request)
+        as_the_sdk_has_it(route.settings["response_schema"][0], reply)
         return Response(json.dumps(reply), content_type="application/vnd.cvat+json")
 
     def reply(self, name, request):
@@ -109,7 +110,9 @@ class Server:
             }
         if name in ("job", "annotations"):
             return self.job if name == "job" else {"shapes": self.shapes, "tracks": self.tracks}
-        every, page = [self.job] if name == "jobs" else getattr(self, name), int(request.args["page"])
+        # One result a page, with a link to the next that must not be followed.
+        every = [self.job] if name == "jobs" else getattr(self, name)
+        page = int(request.args["page"])
         following = "http://elsewhere.invalid/" if page < len(every) else None
         return {"count": len(every), "results": every[page - 1 : page], "next": following}
 
@@ -117,7 +120,8 @@ class Server:
 @pytest.fixture
 def cvat(clean, monkeypatch):
     monkeypatch.setenv("CVAT_ACCESS_TOKEN", "token")
-    http = make_server("127.0.0.1", 0, server := Server(clean))
+    server = Server(clean)
+    http = make_server("127.0.0.1", 0, server)
     server.url = f"http://127.0.0.1:{http.port}"
     threading.Thread(target=http.serve_forever, daemon=True).start()
     yield server
@@ -147,10 +151,11 @@ def test_each_proposal_is_an_issue_once_and_a_dismissal_becomes_a_decision(cvat,
 def test_a_wrong_token_is_named_and_not_shown(cvat, embedded, monkeypatch, capsys):
     monkeypatch.setenv("CVAT_ACCESS_TOKEN", "s3cret")
     assert main(["cvat", cvat.url, "--job", "7", "--url", embedded]) == 2
-    assert "CVAT_ACCESS_TOKEN" in (said := capsys.readouterr().err) and "s3cret" not in said
+    message = capsys.readouterr().err
+    assert "CVAT_ACCESS_TOKEN" in message and "s3cret" not in message
 
 
-def test_a_signed_event_checks_a_job_that_is_handed_in(cvat, embedded, monkeypatch):
+def test_a_signed_event_checks_a_job_that_is_handed_in(cvat, embedded, monkeypatch, tmp_path):
     monkeypatch.setenv("CVAT_WEBHOOK_SECRET", "shared")
     command = [sys.executable, "-m", "boxaudit", "cvat", cvat.url, "--project", "2", "--url", embedded, "--listen", "0"]
     body = json.dumps({"event": "update:job", "job": {"id": 7, "state": "completed"}}).encode()
@@ -159,16 +164,20 @@ def test_a_signed_event_checks_a_job_that_is_handed_in(cvat, embedded, monkeypat
         signature = f"sha256={hmac.new(secret, body, 'sha256').hexdigest()}"
         return httpx.post(url, content=body, headers={"X-Signature-256": signature}).status_code
 
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as listener:
-        try:
-            url = re.search(r"http://\S+", listener.stderr.readline())[0]
+    log = tmp_path / "log"
+
+    def log_line(index):
+        wait_until(lambda: log.read_text().count("\n") > index)
+        return log.read_text().splitlines()[index]
+
+    with log.open("w") as output, background(command, stderr=output):
+        url = re.search(r"http://\S+", log_line(0))[0]
+        assert send(b"shared") == 200
+        time.sleep(1)
+        cvat.job["state"] = "completed"
+        assert send(b"guessed") == 401
+        time.sleep(1)
+        assert not cvat.issues
+        for index, new_issues in ((1, 2), (2, 0)):
             assert send(b"shared") == 200
-            time.sleep(1)
-            cvat.job["state"] = "completed"
-            assert send(b"guessed") == 401
-            time.sleep(1)
-            assert not cvat.issues
-            for expected in (2, 0):
-                assert send(b"shared") == 200 and listener.stderr.readline() == f"Job 7: {expected} new issues.\n"
-        finally:
-            listener.kill()
+            assert log_line(index) == f"Job 7: {new_issues} new issues."

@@ -3,7 +3,6 @@
 import json
 import socket
 import struct
-import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,21 +13,29 @@ import pytest
 
 import boxaudit
 from boxaudit_core.protocol import QuerySchema
+from conftest import wait_until
 
-KEY, ORIGIN = "first-s3cret", "https://tool.example"
+KEY = "first-s3cret"
+ORIGIN = "https://tool.example"
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 
 
 @pytest.fixture(scope="module", params=["embedded", "torchserve"])
 def service(serve, model, request):
-    settings = {"BOXAUDIT_API_KEY": f"{KEY},second-s3cret", "BOXAUDIT_CORS_ORIGIN": ORIGIN, "BOXAUDIT_QUEUE": "3"}
-    settings |= {"BOXAUDIT_BACKEND": request.param, "BOXAUDIT_BATCH_QUEUE": "not a number, and overruled"}
+    settings = {
+        "BOXAUDIT_API_KEY": f"{KEY},second-s3cret",
+        "BOXAUDIT_CORS_ORIGIN": ORIGIN,
+        "BOXAUDIT_QUEUE": "3",
+        "BOXAUDIT_BACKEND": request.param,
+        "BOXAUDIT_BATCH_QUEUE": "not a number, and overruled",
+    }
     capped = ["prlimit", f"--data={4 * 2**30}"]
     with serve("--model", model, "--batch-queue", 1, launcher=capped, **settings) as running:
         yield running
 
 
 def unseen(queries, salt):
+    """Request bodies whose images the service cannot have cached."""
     return [QuerySchema().dump(replace(query, image=query.image + salt)) for query in queries]
 
 
@@ -37,15 +44,17 @@ def post(url, body, path="/v1/inspect"):
 
 
 def wait_for_a_batch(url):
-    while 'boxaudit_queue_depth{lane="batch"} 1.0' not in httpx.get(f"{url}/metrics", headers=AUTHORISED).text:
-        time.sleep(0.01)
+    def batch_is_queued():
+        return 'boxaudit_queue_depth{lane="batch"} 1.0' in httpx.get(f"{url}/metrics", headers=AUTHORISED).text
+
+    wait_until(batch_is_queued, seconds=60, interval=0.01)
 
 
 def test_only_a_key_opens_it_and_no_key_is_logged(service, monkeypatch):
     url, process = service
-    for given in (b"", b"Bearer wrong-s3cret", b"Bearer \xff", b"Basic first-s3cret", b"Bearer first-s3cre"):
+    for authorisation in (b"", b"Bearer wrong-s3cret", b"Bearer \xff", b"Basic first-s3cret", b"Bearer first-s3cre"):
         for path in ("/v1/model?key=first-s3cret", "/metrics", "/first-s3cret"):
-            response = httpx.get(url + path, headers={b"Authorization": given})
+            response = httpx.get(url + path, headers={b"Authorization": authorisation})
             assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
     assert {httpx.get(url + path).status_code for path in ("/healthz", "/readyz", "/openapi.json")} == {200}
     monkeypatch.setenv("BOXAUDIT_API_KEY", "second-s3cret\n")
@@ -59,9 +68,8 @@ def test_each_request_is_a_line_of_json_with_its_id(service):
     url, process = service
     ids = [httpx.get(f"{url}/v1/model", headers={"X-Request-ID": id}).headers["X-Request-ID"] for id in ("a-1", '"}')]
     lines = [json.loads(line) for line in process.log.read_text().splitlines()[-2:]]
-    assert [(line["request_id"], line["status"]) for line in lines] == [("a-1", 401), (ids[1], 401)] and len(
-        ids[1]
-    ) == 32
+    assert [(line["request_id"], line["status"]) for line in lines] == [("a-1", 401), (ids[1], 401)]
+    assert len(ids[1]) == 32
 
 
 def test_only_named_origins_are_let_in(service):
@@ -102,7 +110,8 @@ def test_a_reviewer_does_not_wait_for_a_batch(service, queries):
 
 
 def test_sigterm_finishes_what_is_in_flight_and_leaves_no_process(service, queries):
-    (url, process), body = service, json.dumps(*unseen(queries[:1], b"slow")).encode()
+    url, process = service
+    body = json.dumps(*unseen(queries[:1], b"slow")).encode()
     family = psutil.Process(process.pid).children(recursive=True)
     head = "POST /v1/inspect HTTP/1.1\r\nHost: localhost\r\n"
     head += f"Authorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
@@ -115,5 +124,8 @@ def test_sigterm_finishes_what_is_in_flight_and_leaves_no_process(service, queri
         uploading.sendall(body[100:])
         assert uploading.makefile("rb").read().startswith(b"HTTP/1.1 200")
     assert process.wait(30) == 0
-    time.sleep(0.5)
-    assert not [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]
+
+    def survivors():
+        return [member for member in family if member.is_running() and member.status() != psutil.STATUS_ZOMBIE]
+
+    wait_until(lambda: not survivors(), seconds=10)

@@ -41,16 +41,9 @@ def test_the_same_proposals_in_process_over_http_and_through_torchserve(inspecto
     expected = [inspector.inspect(query) for query in batch]
     assert sum(len(inspection.proposals) for inspection in expected) > 8
     assert client.inspect_batch(batch) == expected
-    assert (
-        client.inspect(
-            batch[0].image,
-            as_json(batch[0])["annotations"],
-            name=batch[0].name,
-            method=method,
-            thresholds={"nms_iou": 0.4},
-        )
-        == expected[0]
-    )
+    annotations = as_json(batch[0])["annotations"]
+    single = client.inspect(batch[0].image, annotations, name=batch[0].name, method=method, thresholds={"nms_iou": 0.4})
+    assert single == expected[0]
     assert client.model() == inspector.model() and client.ready()
 
 
@@ -67,7 +60,8 @@ def test_one_bad_item_of_a_batch_fails_alone(url, queries):
 
 
 def test_one_bad_request_of_a_torchserve_batch_fails_alone(model, queries):
-    good, handler = as_json(queries[0]), Handler()
+    good = as_json(queries[0])
+    handler = Handler()
     context = Context("boxaudit", str(model), None, 4, None, "0")
     form = {"image": bytearray(queries[0].image), "annotations": json.dumps(good["annotations"]), "name": good["name"]}
     batch = [{"body": good}, {"body": bytearray(b"{")}, {"body": good | {"image": "AAAA"}}, form]
@@ -128,7 +122,7 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(embedded):
 
 def test_a_bad_label_is_a_finding_and_not_a_refusal(client, queries):
     inspection = client.inspect(queries[0].image, [LABEL | {"bbox": [9, 9, -4, 4]}, LABEL | {"category": "moon"}])
-    assert [found.code for found in inspection.findings] == ["negative_size"]
+    assert [finding.code for finding in inspection.findings] == ["negative_size"]
     assert inspection.unchecked_classes == ("moon",)
 
 
@@ -180,23 +174,24 @@ def test_schemathesis_finds_no_server_error(url, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json", "--checks", checks]
     run = subprocess.run(
-        [*command, "--max-examples", "25", "--seed", "0"], cwd=tmp_path, capture_output=True, text=True
+        [*command, "--max-examples", "25", "--seed", "0"], cwd=tmp_path, capture_output=True, text=True, timeout=600
     )
     assert run.returncode == 0, run.stdout
 
 
 def test_metrics_count_what_the_worker_did(url, client, queries):
-    def read():
+    def metrics():
         families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
         return Counter({(s.name, *s.labels.values()): s.value for family in families for s in family.samples})
 
-    before, image = read(), queries[0].image + b"metrics"
-    found = [p for _ in range(3) for p in client.inspect(image, []).proposals if p.score >= 0.5]
-    more = read() - before
+    before = metrics()
+    image = queries[0].image + b"metrics"
+    proposals = [p for _ in range(3) for p in client.inspect(image, []).proposals if p.score >= 0.5]
+    more = metrics() - before
     assert more["boxaudit_requests_total", "/v1/inspect", "200"] == 3
     assert [more["boxaudit_cache_lookups_total", result] for result in ("miss", "hit")] == [1, 2]
     assert [more["boxaudit_stage_seconds_count", stage] for stage in ("queue", "features", "scoring")] == [3, 1, 3]
-    assert more["boxaudit_proposals_total", "missing"] == len(found) > 0
+    assert more["boxaudit_proposals_total", "missing"] == len(proposals) > 0
 
 
 @pytest.mark.parametrize("headers", [{"Origin": "https://site.example"}, {"Host": "site.example:8000"}])

@@ -3,11 +3,11 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
 from boxaudit.experiments import demo
+from conftest import background, free_ports
 
 # It runs in FiftyOne's own environment, which has only the thin client.
 SCRIPT = """
@@ -22,7 +22,8 @@ dataset = fo.Dataset.from_dir(
 )
 first, second, third = list(dataset)[:3]
 wrong = first.ground_truth.detections[0]
-right, wrong.label = wrong.label, "star" if wrong.label == "disc" else "disc"
+right = wrong.label
+wrong.label = "star" if wrong.label == "disc" else "disc"
 dropped = second.ground_truth.detections.pop()
 third.ground_truth = None
 for sample in (first, second, third):
@@ -51,8 +52,7 @@ print(json.dumps({"right": right, "dropped": dropped.label, "found": found, "aft
 
 def test_one_call_puts_scores_and_missing_objects_on_a_dataset(embedded, tmp_path):
     demo.make_dataset(tmp_path, 4, seed=1, error_rate=0)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    (port,) = free_ports(1)
     (tmp_path / "db").mkdir()
     database = [shutil.which("mongod"), "--dbpath", tmp_path / "db", "--port", str(port), "--nounixsocket"]
     settings = {
@@ -61,11 +61,10 @@ def test_one_call_puts_scores_and_missing_objects_on_a_dataset(embedded, tmp_pat
         "HOME": str(tmp_path),
     }
     python = Path(shutil.which("fiftyone")).with_name("python")
-    with subprocess.Popen(database, stdout=subprocess.DEVNULL) as mongod:
-        try:
-            said = subprocess.check_output([python, "-c", SCRIPT, tmp_path, embedded], env=os.environ | settings)
-        finally:
-            mongod.kill()
-    got = json.loads(said.splitlines()[-1])
-    assert got["found"] == {"suspect": [[got["right"]]], "missing": [[got["dropped"]]], "images": [1, 1, None, 0]}
-    assert got["after"] == {"suspect": [], "missing": [[got["dropped"]]], "images": [0, 1, None, 0]}
+    command = [python, "-c", SCRIPT, tmp_path, embedded]
+    with background(database, stdout=subprocess.DEVNULL):
+        output = subprocess.check_output(command, env=os.environ | settings, timeout=600)
+    result = json.loads(output.splitlines()[-1])
+    missing = [[result["dropped"]]]
+    assert result["found"] == {"suspect": [[result["right"]]], "missing": missing, "images": [1, 1, None, 0]}
+    assert result["after"] == {"suspect": [], "missing": missing, "images": [0, 1, None, 0]}

@@ -1,6 +1,5 @@
-"""The manifests, before a real kube-apiserver on loopback. `make test-kubernetes` installs it and runs this."""
+"""The manifests, on a real kube-apiserver on loopback. `make test-kubernetes` installs it and runs this."""
 
-import socket
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +9,7 @@ import yaml
 
 import boxaudit
 from boxaudit.cli.main import main
-from conftest import wait_until
+from conftest import background, free_ports, wait_until
 
 K8S = Path(__file__).parents[2] / "k8s"
 
@@ -18,11 +17,8 @@ K8S = Path(__file__).parents[2] / "k8s"
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with ExitStack() as held:
-        etcd, peer, api = (
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
-        )
-    subprocess.run(["openssl", "genrsa", "-out", "key.pem", "2048"], cwd=folder, check=True)
+    etcd, peer, api = free_ports(3)
+    subprocess.run(["openssl", "genrsa", "-out", "key.pem", "2048"], cwd=folder, check=True, timeout=60)
     (folder / "tokens.csv").write_text("test,test,1,system:masters\n")
     store = f"http://127.0.0.1:{etcd}"
     commands = [
@@ -39,16 +35,14 @@ def kubectl(tmp_path_factory):
             "--token=test",
             f"--certificate-authority={folder}/apiserver.crt",
         ]
-        return subprocess.run(["kubectl", *access, f"--cache-dir={folder}", *arguments], capture_output=True, text=True)
+        command = ["kubectl", *access, f"--cache-dir={folder}", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
-    with (folder / "log").open("w") as log:
-        servers = [subprocess.Popen(command.split(), cwd=folder, stdout=log, stderr=log) for command in commands]
-    try:
-        wait_until(lambda: run("get", "--raw=/readyz").returncode == 0)
+    with (folder / "log").open("w") as log, ExitStack() as servers:
+        for command in commands:
+            servers.enter_context(background(command.split(), cwd=folder, stdout=log, stderr=log))
+        wait_until(lambda: run("get", "--raw=/readyz").returncode == 0, interval=0.5)
         yield run
-    finally:
-        for server in servers:
-            server.kill()
 
 
 @pytest.mark.parametrize("part", ["service", "gpu", "audit"])
