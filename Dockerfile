@@ -8,10 +8,10 @@ RUN apt-get update \
  && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --create-home boxaudit && install -d -o boxaudit /opt/weights
 
-# For a GPU, build with --build-arg TORCH_INDEX=https://pypi.org/simple.
+# For a GPU, build with an empty --build-arg TORCH_INDEX=, which takes torch from the default index.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ARG EXTRAS=torchserve
-RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch torchvision
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch torchvision
 COPY . /src
 RUN pip install --no-cache-dir "/src[$EXTRAS]"
 

@@ -1,22 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Tests against large outside programs, each installed into an environment of its own: `make test WITH=fiftyone`,
-# or `make test-fiftyone` for that one alone. MongoDB and Kubernetes need micromamba.
+# The tests in tests/external run against large outside programs, each in an environment of its own below .venv.
+# `make test WITH="fiftyone kubernetes"` adds those to the other tests, and `make test-fiftyone` runs one alone.
 NEEDS.label-studio := label-studio
 NEEDS.fiftyone := fiftyone mongodb
 NEEDS.kubernetes := kubernetes
-OUTSIDE := $(foreach one,$(WITH),$(NEEDS.$(one)))
+ENVIRONMENTS := $(foreach tool,$(WITH),$(NEEDS.$(tool)))
+EXTERNAL_TESTS := $(subst -,_,$(WITH:%=tests/external/test_%.py))
 TESTS := tests/test_*.py
 
-.PHONY: demo test lint programs
+.PHONY: demo test lint environments demo-packages test-packages
 
 demo: .venv/engine.installed
 	$(BIN)/boxaudit demo
 
-test: programs .venv/dev.installed $(OUTSIDE:%=.venv/%/installed)
-	for one in $(OUTSIDE); do PATH="$$PATH:$(CURDIR)/.venv/$$one/bin"; done; \
-	$(BIN)/pytest $(TESTS) $(subst -,_,$(WITH:%=tests/on_request/test_%.py))
+test: test-packages environments
+	for name in $(ENVIRONMENTS); do PATH="$$PATH:$(CURDIR)/.venv/$$name/bin"; done; \
+	$(BIN)/pytest $(TESTS) $(EXTERNAL_TESTS)
 
 test-%:
 	$(MAKE) test WITH=$* TESTS=
@@ -27,21 +28,19 @@ lint: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The tests run a real TorchServe and a real Chromium, and MMDetection's OpenCV needs libGL and glib.
-# On Debian, this installs what is lacking.
-programs:
-	@lacking=; \
-	"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || lacking=" openjdk-17-jre-headless"; \
-	command -v chromium >/dev/null || command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
-	  || lacking="$$lacking chromium"; \
-	[ "$$(uname)" != Linux ] || $(PYTHON) -c 'from ctypes import CDLL; CDLL("libGL.so.1"); CDLL("libglib-2.0.so.0")' \
-	  2>/dev/null || lacking="$$lacking libgl1 libglib2.0-0"; \
-	[ -n "$$lacking" ] || exit 0; \
-	echo "The tests need these, which are not installed:$$lacking" >&2; \
-	sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); \
-	$$sudo apt-get update && $$sudo apt-get install -y --no-install-recommends $$lacking
+environments: .venv/dev.installed $(ENVIRONMENTS:%=.venv/%/installed)
 
-$(BIN)/pip:
+# From Debian. The second waits for the first, since only one apt-get can run at a time.
+
+demo-packages:
+	@PYTHON="$(PYTHON)" bash .ci/install-system-packages demo
+
+test-packages: demo-packages
+	@PYTHON="$(PYTHON)" bash .ci/install-system-packages test
+
+# From PyPI.
+
+$(BIN)/pip: | demo-packages
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: pyproject.toml | $(BIN)/pip
@@ -49,14 +48,20 @@ $(BIN)/pip:
 	touch $@
 
 PACKAGES.label-studio := label-studio==1.23.2
-PACKAGES.fiftyone := fiftyone --editable .
-.venv/label-studio/installed .venv/fiftyone/installed: .venv/%/installed:
+PACKAGES.fiftyone := 'fiftyone==1.22.*' --editable .
+PACKAGES.rattler := 'py-rattler==0.30.*'
+.venv/label-studio/installed .venv/fiftyone/installed .venv/rattler/installed: .venv/%/installed: | demo-packages
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install $(PACKAGES.$*)
 	touch $@
 
+# FiftyOne's environment holds the thin client, so it follows the client's dependencies.
+.venv/fiftyone/installed: pyproject.toml
+
+# From conda-forge.
+
 PACKAGES.mongodb := mongodb
 PACKAGES.kubernetes := kubernetes-server kubernetes-client etcd
-.venv/mongodb/installed .venv/kubernetes/installed: .venv/%/installed:
-	micromamba create --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge $(PACKAGES.$*)
+.venv/mongodb/installed .venv/kubernetes/installed: .venv/%/installed: | .venv/rattler/installed
+	.venv/rattler/bin/python .ci/install_conda_packages.py "$(CURDIR)/$(@D)" $(PACKAGES.$*)
 	touch $@
