@@ -76,3 +76,7 @@ class Truth:
     errors: tuple[KnownError, ...]
     labels: int | None = None
     images: tuple[str, ...] | None = None
+    # If set, the labels were checked for this type of error alone.
+    only: ErrorType | None = None
+    # The ids of labels on which a proposal is neither a find nor a false alarm.
+    ignore: tuple[LabelId, ...] | None = None

@@ -208,6 +208,9 @@ class TruthSchema(RecordSchema):
     errors = _many(KnownErrorSchema)
     labels = fields.Integer(allow_none=True)
     images = fields.List(fields.String(), allow_none=True)
+    # marshmallow takes fields off the class, so this does not hide Schema.only.
+    only = fields.String(allow_none=True, validate=validate.OneOf(records.ERROR_TYPES))  # type: ignore[assignment]
+    ignore = fields.List(IdField(), allow_none=True)
 
     @post_dump
     def leave_out_nulls(self, data: dict[str, Any], **_: Any) -> dict[str, Any]:
