@@ -19,7 +19,7 @@ from boxaudit_core.formats import read_dataset
 from boxaudit_core.noise import simulation
 from boxaudit_core.records import PAPER_THRESHOLDS, Dataset, KnownError, Label, Sample, Thresholds, Truth
 from boxaudit_core.statistics import ranking
-from boxaudit_core.statistics.ranking import Guess
+from boxaudit_core.statistics.ranking import ScoredProposal
 from boxaudit_engine.detectors.matched import MatchedView
 from boxaudit_engine.evidence import Targets
 from boxaudit_engine.methods import baselines, loss
@@ -38,13 +38,101 @@ def test_the_measures_are_scikit_learns_with_unproposed_errors_ranked_last(rows,
 
 
 def test_an_error_is_credited_once_by_overlap_or_by_id():
-    here, there = (0, 0, 10, 10), (50, 50, 60, 60)
-    truth = Truth((KnownError("spurious", "a", here, 1), KnownError("missing", "a", there)))
-    guesses = [Guess("a", 2, here, 9, None), Guess("a", "1", here, 8, None), Guess("b", None, there, 7, None)]
-    guesses += [Guess("a", None, (52, 52, 62, 62), 6, None), Guess("a", None, there, 5, None)]
-    assert ranking.judge(guesses, truth, "overlap", 0.3).found.tolist() == ["spurious", "", "", "missing", ""]
-    assert ranking.judge(guesses, truth, "id", 0.3).found.tolist() == ["", "spurious", "", "missing", ""]
-    assert ranking.judge(guesses, truth, "id", 0.5).ranking("missing").hits.tolist() == [False, False, False, True]
+    here = (0, 0, 10, 10)
+    there = (50, 50, 60, 60)
+    spurious = KnownError("spurious", "a", here, 1)
+    missing = KnownError("missing", "a", there)
+    truth = Truth((spurious, missing))
+    proposals = [
+        ScoredProposal("a", 2, here, 9),
+        ScoredProposal("a", "1", here, 8),
+        ScoredProposal("b", None, there, 7),
+        ScoredProposal("a", None, (52, 52, 62, 62), 6),
+        ScoredProposal("a", None, there, 5),
+    ]
+    assert ranking.match_proposals(proposals, truth, "overlap", 0.3).matches == [spurious, None, None, missing, None]
+    assert ranking.match_proposals(proposals, truth, "id", 0.3).matches == [None, spurious, None, missing, None]
+    stricter = ranking.match_proposals(proposals, truth, "id", 0.5)
+    assert stricter.ranking("missing").hits.tolist() == [False, False, False, True]
+
+
+def record(type, annotation_id, x, image="a", **fields):
+    """An error or a proposal as JSON, with a box of 10 x 10 at `x`."""
+    return {"type": type, "image": image, "annotation_id": annotation_id, "bbox": [x, 0, 10, 10], **fields}
+
+
+def evaluate_by_id(folder, truth, proposals):
+    write(folder, {"truth.json": truth, "report.json": {"method": "m", "proposals": proposals}})
+    result = boxaudit.evaluate(folder / "report.json", folder / "truth.json", match="id")
+    return result["methods"]["m"]["all"] | result["details"]["m"]
+
+
+def test_the_details_by_hand(tmp_path):
+    errors = [
+        record("wrong_class", 1, 0, true_bbox=[0, 0, 10, 10], true_category="cat"),
+        record("misplaced", 2, 20, true_bbox=[24, 0, 10, 10], true_category="cat"),
+        record("spurious", 3, 40),
+        record("missing", None, 60, true_bbox=[60, 0, 10, 10], true_category="cat"),
+    ]
+    proposals = [
+        record("wrong_class", 1, 0, score=0.95, suggestion={"category": "cat", "bbox": None}),  # right type and fix
+        record("spurious", 9, 80, score=0.91),  # a false alarm
+        record("misplaced", 2, 20, score=0.65, suggestion={"category": "cat", "bbox": [22, 0, 10, 10]}),  # IoU 2/3
+        record("wrong_class", 3, 40, score=0.3),  # the wrong type
+        record("missing", None, 61, score=0.15),  # a hit, but not in the top four
+        *(record("spurious", 10 + n, 80, score=0.01) for n in range(5)),  # the last two are not in the top eight
+    ]
+    figures = evaluate_by_id(tmp_path, {"errors": errors}, proposals)
+    assert figures.pop("recall_by_type") == {"missing": 0, "wrong_class": 1, "misplaced": 1, "spurious": 1}
+    expected = {
+        "ap": (1 + 2 / 3 + 3 / 4 + 4 / 5) / 4,
+        "max_f1": 8 / 9,
+        "precision_at_k": 0.04,
+        "type_accuracy": 2 / 3,
+        "fix_accuracy": 1 / 3,
+        "calibration_error": (0.86 + 0.35 + 0.7 + 0.85 + 0.03) / 8,
+        "estimated_over_actual": 3.01 / 4,
+        "recall_at_threshold": 3 / 4,
+        "precision_at_threshold": 3 / 4,
+    }
+    assert {key: figures[key] for key in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("scores", [[], [7.5]])
+def test_a_detail_that_cannot_be_known_is_none(tmp_path, scores):
+    error = record("missing", None, 0)
+    figures = evaluate_by_id(tmp_path, {"errors": [error]}, [error | {"score": score} for score in scores])
+    assert figures["ap"] == len(scores)
+    assert figures["fix_accuracy"] is figures["calibration_error"] is figures["recall_at_threshold"] is None
+
+
+def test_a_truth_of_one_type_leaves_out_other_types_and_ignored_labels(tmp_path):
+    truth = {"errors": [record("wrong_class", 1, 0)], "only": "wrong_class", "ignore": [2]}
+    proposals = [
+        record("spurious", 1, 0, score=0.9),
+        record("wrong_class", "2", 20, score=0.8),
+        record(None, 3, 40, score=0.7),
+        record("wrong_class", 1, 0, score=0.6),
+    ]
+    figures = evaluate_by_id(tmp_path, truth, proposals)
+    assert (figures["proposals"], figures["ap"]) == (2, 0.5)
+    with pytest.raises(boxaudit.BoxauditError, match="`only` must be one of"):
+        evaluate_by_id(tmp_path, truth | {"only": "flip"}, proposals)
+
+
+def test_a_truth_of_some_images_takes_only_their_missing_labels_at_a_higher_iou(tmp_path):
+    truth = {"errors": [record("missing", None, 0)], "images": ["a", "b"]}
+    false_alarm = record("missing", None, 0, image="b", score=0.7)
+    proposals = [
+        record("missing", None, 0, image="unchecked", score=0.9),
+        record("misplaced", 1, 0, score=0.8),
+        false_alarm,
+        record("missing", None, 4, score=0.6),  # IoU 3/7
+        record("missing", None, 3, score=0.5),  # IoU 7/13
+    ]
+    figures = evaluate_by_id(tmp_path, truth, proposals)
+    assert (figures["proposals"], figures["ap"]) == (3, pytest.approx(1 / 3))
+    assert evaluate_by_id(tmp_path, truth, [false_alarm])["ap"] == 0
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0, 0.04, 0.2, 0.58, 1]))
@@ -55,7 +143,8 @@ def test_the_simulation_is_the_papers(seed, gamma):
         Sample(str(n), None, (400, 100), (*labels, Label(99, "a", (0, 0, 9, 9), crowd=True))) for n in range(20)
     )
     made = simulation.simulate(Dataset("coco", ("a", "b", "c"), samples, (), {}), gamma, seed)
-    each, noisy = round(gamma * 100) // 2, {(s.name, one.id): one for s in made.noisy.samples for one in s.labels}
+    each = round(gamma * 100) // 2
+    noisy = {(s.name, one.id): one for s in made.noisy.samples for one in s.labels}
     assert set(Counter(error.type for error in made.errors).values()) <= {each} and len(made.errors) == 4 * each
     assert len(noisy) == 220 and sum(label.crowd for label in noisy.values()) == 20
     assert len({(e.image, e.true_xyxy) for e in made.errors if e.true_xyxy}) == 3 * each

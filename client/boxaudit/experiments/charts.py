@@ -8,8 +8,9 @@ import numpy as np
 from boxaudit.reports.pages import render
 from boxaudit_core.geometry import Array
 
+# The width and height of the plot area, in pixels.
 SIDE = 400
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
+# Okabe and Ito's colours, which colour-blind readers can tell apart, each with an SVG dash pattern.
 _STYLES = [
     ("#0072b2", "none"),
     ("#d55e00", "9 4"),
@@ -20,11 +21,17 @@ _STYLES = [
 ]
 
 
-def curves(named: Mapping[str, tuple[Array, Array]], x_title: str, y_title: str) -> str:
-    """Both axes run from 0 to 1."""
+def curves(xy_by_name: Mapping[str, tuple[Array, Array]], x_title: str, y_title: str) -> str:
+    """Plot each curve's x and y values. Both axes run from 0 to 1."""
     lines = []
-    for (name, (x, y)), style in zip(named.items(), cycle(_STYLES)):
-        points = np.round(SIDE * np.column_stack([x, 1 - y]))
-        points = points[np.diff(points, axis=0, prepend=-1).any(1)]
-        lines.append((name, " ".join(f"{x:.0f},{y:.0f}" for x, y in points), *style))
+    for (name, (x, y)), (colour, dashes) in zip(xy_by_name.items(), cycle(_STYLES)):
+        lines.append((name, _polyline_points(x, y), colour, dashes))
     return render("curves.svg", lines=lines, side=SIDE, x_title=x_title, y_title=y_title)
+
+
+def _polyline_points(x: Array, y: Array) -> str:
+    # SVG's y axis points down.
+    pixels = np.round(SIDE * np.column_stack([x, 1 - y]))
+    # A curve has a point for each proposal. Leaving out repeats of a pixel keeps the file small.
+    is_new = np.diff(pixels, axis=0, prepend=-1).any(1)
+    return " ".join(f"{column:.0f},{row:.0f}" for column, row in pixels[is_new])

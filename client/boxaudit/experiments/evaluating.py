@@ -2,25 +2,35 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from marshmallow import ValidationError
-
 from boxaudit.experiments import charts
+from boxaudit.experiments.truth_files import read_truth
 from boxaudit.reports.report import read_report, report_file
 from boxaudit_core import geometry
 from boxaudit_core.corrections import decisions
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.formats.files import read_json
-from boxaudit_core.records import ERROR_TYPES, PAPER_THRESHOLDS, Truth, codec
-from boxaudit_core.records.schemas import TruthSchema
+from boxaudit_core.records import ERROR_TYPES, PAPER_THRESHOLDS, ErrorType, Truth
 from boxaudit_core.runtime.storage import write_atomically
 from boxaudit_core.statistics import ranking
+from boxaudit_core.statistics.ranking import MatchedProposals, ScoredProposal
 
-TOP, REVIEWED_TOP = 100, 200
+# The default k of precision at k: against a truth, and for a review, where it is the paper's.
+TOP = 100
+REVIEWED_TOP = 200
+
+
+@dataclass(frozen=True)
+class _ReportFile:
+    """A report from any tool. `document` is its JSON."""
+
+    path: Path
+    document: dict[str, Any]
+    proposals: list[ScoredProposal]
 
 
 def evaluate(
@@ -32,86 +42,151 @@ def evaluate(
     top: int | None = None,
     out: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Measure each report against `truth`; with `out`, write the figures and plots there.
+    """Measure how well each report finds known errors, or give the precision of its reviewed top.
 
-    With no truth, give the precision of each report's reviewed top.
+    Args:
+        reports: One or more audit folders or report files. With a truth, any JSON file will do whose
+            `proposals` have an `image`, a `bbox` and a `score`.
+        truth: The known errors: a truth.json as `corrupt` writes it, or its folder. Without one, the
+            decisions of each report's review are used.
+        match: How a proposal finds an error. With "overlap", as in the paper, their boxes must overlap. With
+            "id", it must name the wrong label, and only a proposal that names none is matched by overlap.
+        iou: The least IoU that counts as an overlap.
+        top: The k of precision at k. By default 100, or 200 for a review.
+        out: A folder for evaluation.json and, with a truth, the ROC and precision-recall plots.
+
+    Returns:
+        With a truth, `methods[name][type]` holds AUROC, max F1, AP and precision at k, where `type` is "all" or
+        a type of error. `details[name]` holds recall by type, how often the type and the fix are right, and how
+        well the scores are calibrated. With no truth, `reviewed[path]` holds `k`, `precision` and the number of
+        `errors` of each type.
+
+    Raises:
+        BoxauditError: If an option is out of range, a file cannot be read, a report and the truth share no
+            image, or there is neither a truth nor a review.
     """
-    paths = [Path(reports)] if isinstance(reports, str | Path) else [Path(report) for report in reports]
+    if isinstance(reports, str | Path):
+        reports = [reports]
+    paths = [Path(report) for report in reports]
     if match not in get_args(ranking.Matching) or not 0 < iou <= 1 or (top is not None and top < 1):
         raise BoxauditError(
             f"Wanted overlap or id, an IoU in (0, 1] and a top of 1 or more; got {match}, {iou}, {top}."
         )
-    files: dict[str, str] = {}
+
+    result: dict[str, Any]
+    plots: dict[str, str] = {}
     if truth is None:
-        result: dict[str, Any] = {"reviewed": {str(path): _reviewed(path, top or REVIEWED_TOP) for path in paths}}
+        result = {"reviewed": {str(path): _reviewed_precision(path, top or REVIEWED_TOP) for path in paths}}
     else:
-        result, files = _against(_read_truth(Path(truth)), paths, match, iou, top or TOP)
+        result, plots = _evaluate_against(read_truth(Path(truth)), paths, match, iou, top or TOP)
+
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
-        for name, text in {**files, "evaluation.json": json.dumps(result, indent=1)}.items():
+        files = {**plots, "evaluation.json": json.dumps(result, indent=1)}
+        for name, text in files.items():
             write_atomically(Path(out, name), text.encode(errors="replace"))
     return result
 
 
-def _against(
+def _evaluate_against(
     truth: Truth, paths: Sequence[Path], match: ranking.Matching, iou: float, top: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    documents = [_read_guesses(path, truth) for path in paths]
-    methods = [str(document.get("method") or path) for path, (document, _) in zip(paths, documents, strict=True)]
-    names = methods if len(set(methods)) == len(methods) and "naive" not in methods else list(map(str, paths))
-    judged = {name: ranking.judge(own, truth, match, iou) for name, (_, own) in zip(names, documents, strict=True)}
-    types = [None, *(type for type in ERROR_TYPES if any(error.type == type for error in truth.errors))]
-    table = {
-        name: {type or "all": asdict(one.ranking(type).measures(top, between_ties=match == "id")) for type in types}
-        for name, one in judged.items()
+    """Returns the figures, and the SVG plots by file name."""
+    reports = [_read_report_file(path, truth) for path in paths]
+    matched_by_name = {
+        name: ranking.match_proposals(report.proposals, truth, match, iou)
+        for name, report in zip(_display_names(reports), reports, strict=True)
     }
-    labels = truth.labels or documents[0][0].get("summary", {}).get("annotations")
-    if labels and truth.images is None:
-        table["naive"] = {type or "all": asdict(ranking.naive(truth, labels, type)) for type in types}
-    rankings = {name: one.ranking() for name, one in judged.items()}
-    plots = {
-        "roc.svg": charts.curves({n: r.roc() for n, r in rankings.items()}, "False positive rate", "Recall"),
-        "precision-recall.svg": charts.curves(
-            {n: r.recall_and_precision() for n, r in rankings.items()}, "Recall", "Precision"
-        ),
+
+    # None stands for all types together.
+    present_types = {error.type for error in truth.errors}
+    types: list[ErrorType | None] = [None, *(type for type in ERROR_TYPES if type in present_types)]
+    between_ties = match == "id"
+    methods = {}
+    for name, matched in matched_by_name.items():
+        methods[name] = {type or "all": asdict(matched.ranking(type).measures(top, between_ties)) for type in types}
+    label_count = truth.labels or reports[0].document.get("summary", {}).get("annotations")
+    if label_count and truth.images is None:
+        methods["naive"] = {type or "all": asdict(ranking.naive(truth, label_count, type)) for type in types}
+
+    details = {name: _details(matched) for name, matched in matched_by_name.items()}
+    result = {"match": match, "iou": iou, "k": top, "methods": methods, "details": details}
+    return result, _plots(matched_by_name)
+
+
+def _display_names(reports: Sequence[_ReportFile]) -> list[str]:
+    """The reports' methods, or their paths if the methods do not tell them apart."""
+    methods = [str(report.document.get("method") or report.path) for report in reports]
+    if len(set(methods)) == len(methods) and "naive" not in methods:
+        return methods
+    return [str(report.path) for report in reports]
+
+
+def _details(matched: MatchedProposals) -> dict[str, Any]:
+    details = asdict(matched.top_measures())
+    probability_measures = matched.ranking().probability_measures()
+    if probability_measures is None:
+        return details | {field.name: None for field in fields(ranking.ProbabilityMeasures)}
+    return details | asdict(probability_measures)
+
+
+def _plots(matched_by_name: Mapping[str, MatchedProposals]) -> dict[str, str]:
+    roc_curves = {}
+    precision_recall_curves = {}
+    for name, matched in matched_by_name.items():
+        overall = matched.ranking()
+        roc_curves[name] = overall.roc()
+        precision_recall_curves[name] = overall.recall_and_precision()
+    return {
+        "roc.svg": charts.curves(roc_curves, "False positive rate", "Recall"),
+        "precision-recall.svg": charts.curves(precision_recall_curves, "Recall", "Precision"),
     }
-    return {"match": match, "iou": iou, "k": top, "methods": table}, plots
 
 
-def _read_truth(file: Path) -> Truth:
-    try:
-        truth = codec.reader(TruthSchema())(read_json(file / "truth.json" if file.is_dir() else file))
-    except (TypeError, ValueError, ValidationError) as error:
-        raise BoxauditError(f"{file} is no truth file, as `boxaudit corrupt` writes one: {error}.") from error
-    if not truth.errors:
-        raise BoxauditError(f"{file} lists no errors, so there is nothing to find.")
-    return truth
-
-
-def _read_guesses(path: Path, truth: Truth) -> tuple[dict[str, Any], list[ranking.Guess]]:
-    """Any tool's report will do, if its proposals have an image, a bbox and a score."""
+def _read_report_file(path: Path, truth: Truth) -> _ReportFile:
     document = read_json(report_file(path))
     try:
-        guesses = [
-            ranking.Guess(p["image"], p.get("annotation_id"), geometry.from_xywh(p["bbox"]), +p["score"], p.get("type"))
-            for p in document["proposals"]
-        ]
+        proposals = [_scored_proposal(record) for record in document["proposals"]]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise BoxauditError(f"{path} needs `proposals`, each with an image, a bbox and a score.") from error
-    if guesses and not {guess.image for guess in guesses} & {error.image for error in truth.errors}:
+
+    # Images that are named differently in the two files would otherwise give a silent AP of 0.
+    truth_images = {error.image for error in truth.errors}.union(truth.images or ())
+    if proposals and truth_images.isdisjoint(proposal.image for proposal in proposals):
         raise BoxauditError(
-            f"{path} and the truth share no image: one has {guesses[0].image}, the other {truth.errors[0].image}."
+            f"{path} and the truth share no image: one has {proposals[0].image}, the other {truth.errors[0].image}."
         )
-    return document, guesses
+    return _ReportFile(path, document, proposals)
 
 
-def _reviewed(path: Path, top: int) -> dict[str, Any]:
-    """The paper's section 3.5: an unsure proposal counts as no error."""
+def _scored_proposal(record: dict[str, Any]) -> ScoredProposal:
+    if not isinstance(record["score"], int | float):
+        raise TypeError("The score is not a number.")
+    suggestion = record.get("suggestion")
+    if not isinstance(suggestion, dict):
+        suggestion = {}
+    suggested_bbox = suggestion.get("bbox")
+    return ScoredProposal(
+        image=record["image"],
+        annotation_id=record.get("annotation_id"),
+        xyxy=geometry.from_xywh(record["bbox"]),
+        score=record["score"],
+        type=record.get("type"),
+        suggested_category=suggestion.get("category"),
+        suggested_xyxy=geometry.from_xywh(suggested_bbox) if suggested_bbox else None,
+    )
+
+
+def _reviewed_precision(path: Path, top: int) -> dict[str, Any]:
+    """The paper's section 3.5. A proposal of which the reviewer was unsure counts as no error."""
     proposals = read_report(path).proposals[:top]
-    verdicts = decisions.decided(proposals, decisions.read_decisions(report_file(path).with_name(decisions.FILE)))
-    # Only an unbroken run from the top is a precision at k.
-    k = next((rank for rank in range(len(proposals)) if rank not in verdicts), len(proposals))
+    decisions_file = report_file(path).with_name(decisions.FILE)
+    decision_by_rank = decisions.decided(proposals, decisions.read_decisions(decisions_file))
+
+    # Precision at k needs a decision on each of the top k, so k stops at the first proposal with none.
+    undecided_ranks = [rank for rank in range(len(proposals)) if rank not in decision_by_rank]
+    k = min(undecided_ranks, default=len(proposals))
     if not k:
         raise BoxauditError(f"The top of {path} has not been reviewed. Run `boxaudit review`, or give --truth.")
-    errors = Counter(proposals[rank].type for rank in range(k) if verdicts[rank].verdict == "accept")
-    return {"k": k, "precision": errors.total() / k, "errors": {type: errors[type] for type in ERROR_TYPES}}
+    accepted = Counter(proposals[rank].type for rank in range(k) if decision_by_rank[rank].verdict == "accept")
+    return {"k": k, "precision": accepted.total() / k, "errors": {type: accepted[type] for type in ERROR_TYPES}}
