@@ -1,6 +1,9 @@
 """A fitted model's plain detections, each from the head that did not train on the image."""
 
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from boxaudit_core import rules
 from boxaudit_core.records import Dataset, Sample
@@ -9,16 +12,41 @@ from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.evidence import ImageRef, RoIPredictions
 from boxaudit_engine.labelling import Labelling
 from boxaudit_engine.model.model import Model
+from boxaudit_engine.model.quality import class_quality
 
 
-def out_of_fold(folder: Path, dataset: Dataset) -> tuple[list[tuple[Sample, Labelling, RoIPredictions]], list[str]]:
-    """Each image with its labels and detections, and the names of the classes."""
-    model, images = Model.load(folder, DiskCache()), []
-    classes = {known.name: index for index, known in enumerate(model.info.classes)}
+@dataclass(frozen=True)
+class ImageDetections:
+    sample: Sample
+    labelling: Labelling
+    predictions: RoIPredictions
+
+
+@dataclass(frozen=True)
+class Detections:
+    """The class indices of the labels and of the predictions point into `classes`."""
+
+    images: list[ImageDetections]
+    classes: list[str]
+
+
+def out_of_fold(model_folder: Path, dataset: Dataset) -> Detections:
+    model = Model.load(model_folder, DiskCache())
+    class_indices = {quality.name: index for index, quality in enumerate(model.info.classes)}
+    images = []
     for sample in dataset.samples:
         data = sample.path.read_bytes()
-        digest, usable = hashing.digest(data), rules.screen(sample.labels, sample.size_wh, sample.name)[0]
+        digest = hashing.digest(data)
         fold = model.folds.judge_of(sample.name, data, digest)
         view = model.detector.view(ImageRef(sample.name, data, digest, sample.size_wh), fold)
-        images.append((sample, Labelling.of(sample.labels, usable, classes, sample.size_wh), view.detections))
-    return images, list(classes)
+        usable, _ = rules.screen(sample.labels, sample.size_wh, sample.name)
+        labelling = Labelling.of(sample.labels, usable, class_indices, sample.size_wh)
+        images.append(ImageDetections(sample, labelling, view.detections))
+    return Detections(images, list(class_indices))
+
+
+def mean_ap(detections: Detections, min_iou: float) -> float:
+    """The detector's mAP against the images' labels."""
+    pairs = [(image.predictions, image.labelling.targets) for image in detections.images]
+    # Despite its name, `ap50` is the AP at whichever IoU was asked for.
+    return float(np.mean([quality.ap50 for quality in class_quality(pairs, detections.classes, min_iou)]))

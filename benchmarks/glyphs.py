@@ -8,18 +8,18 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 import boxaudit
 from boxaudit_core.formats import read_dataset
-from boxaudit_engine.model.quality import class_quality
-from detections import out_of_fold
+from detections import mean_ap, out_of_fold
 
-TRAIN_IMAGES, TEST_IMAGES = 15_000, 1000
+TRAIN_IMAGES = 15_000
+TEST_IMAGES = 1000
 METHODS = ("loss", "score", "entropy", "pd", "uncalibrated", "calibrated")
-TYPES = {"all": "All", "missing": "Drop", "wrong_class": "Flip", "misplaced": "Shift", "spurious": "Spawn"}
-# Schubert et al., Swin-T: AUROC of the loss, score, entropy and PD, then their max F1.
+PAPER_TYPE_NAMES = {"all": "All", "missing": "Drop", "wrong_class": "Flip", "misplaced": "Shift", "spurious": "Spawn"}
+# Schubert et al., Swin-T, by type of error and training labels: the AUROC of the loss, score, entropy and PD,
+# then their max F1.
 PAPER = {
     ("all", "clean"): (99.46, 73.24, 71.49, 59.67, 95.54, 64.74, 49.58, 62.32),
     ("all", "noisy"): (99.40, 82.44, 77.32, 62.26, 93.43, 62.37, 45.25, 62.24),
@@ -40,48 +40,65 @@ def main() -> None:
     parser.add_argument("backgrounds", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/glyphs"))
     options = parser.parse_args()
-    work, data = options.work, options.work / "data"
+    work = options.work
+    data = work / "data"
     if not (data / "test.json").exists():
         boxaudit.emnist_det(options.glyphs, options.backgrounds, out=data, train=TRAIN_IMAGES, test=TEST_IMAGES)
-    for split in (split for split in ("train", "test") if not (work / split / "truth.json").exists()):
-        boxaudit.corrupt(data / f"{split}.json", out=work / split)
-    train(work, {"clean": data / "train.json", "noisy": work / "train/noisy.json"})
-    results = {name: evaluated(work, name) for name in ("clean", "noisy")}
-    for name in results:
-        print(f"mAP50 on the clean test labels, trained on {name} labels: {100 * clean_map(work, name):.1f}")
-    for offset, measure in ((0, "auroc"), (4, "max_f1")):
-        print(f"\n| {measure} | Train labels | {' | '.join(METHODS)} | naive |\n|---|---|{'---|' * (len(METHODS) + 1)}")
-        for (type, name), paper in PAPER.items():
-            ours = [results[name][method][type][measure] for method in (*METHODS, "naive")]
-            theirs = [f" ({value:.1f})" for value in paper[offset : offset + 4]] + [""] * 3
-            cells = (("-" if a is None else f"{100 * a:.1f}") + b for a, b in zip(ours, theirs, strict=True))
-            print(f"| {TYPES[type]} | {name} | {' | '.join(cells)} |")
+    for split in ("train", "test"):
+        if not (work / split / "truth.json").exists():
+            boxaudit.corrupt(data / f"{split}.json", out=work / split)
+
+    training_labels = {"clean": data / "train.json", "noisy": work / "train/noisy.json"}
+    train_detectors(work, training_labels)
+    results = {name: evaluate_detector(work, name) for name in training_labels}
+    for name in training_labels:
+        detections = out_of_fold(work / name / "model", read_dataset(data / "test.json"))
+        print(f"mAP50 on the clean test labels, trained on {name} labels: {100 * mean_ap(detections, 0.5):.1f}")
+    print_table("auroc", results, paper_columns=slice(0, 4))
+    print_table("max_f1", results, paper_columns=slice(4, 8))
 
 
-def train(work: Path, labels_of: dict[str, Path]) -> None:
-    """Side by side, a core each."""
-    script, one_core = Path(__file__).with_name("training.py"), os.environ | {"OMP_NUM_THREADS": "1"}
-    runs = [
+def train_detectors(work: Path, training_labels: dict[str, Path]) -> None:
+    """Train a detector on each label file, side by side and on one core each."""
+    script = Path(__file__).with_name("training.py")
+    one_core = os.environ | {"OMP_NUM_THREADS": "1"}
+    processes = [
         subprocess.Popen([sys.executable, script, labels, work / "data", work / name], env=one_core)
-        for name, labels in labels_of.items()
+        for name, labels in training_labels.items()
         if not (work / name / "epoch_1.pth").exists()
     ]
-    if {run.wait() for run in runs} - {0}:
+    exit_codes = [process.wait() for process in processes]
+    if any(exit_codes):
         sys.exit("Training failed.")
 
 
-def evaluated(work: Path, name: str) -> dict:
-    test, own = (work / "test/noisy.json", work / "data"), work / name
-    if not (own / "model").exists():
-        boxaudit.fit(*test, model=own / "config.py", checkpoint=own / "epoch_1.pth", out=own / "model")
-    for method in (method for method in METHODS if not (own / method / "report.json").exists()):
-        boxaudit.audit(*test, model=own / "model", method=method, out=own / method)
-    return boxaudit.evaluate([own / method for method in METHODS], work / "test/truth.json", out=own)["methods"]
+def evaluate_detector(work: Path, name: str) -> dict[str, Any]:
+    """Audit the noisy test labels by every method, with one trained detector. Returns the figures by method."""
+    labels = work / "test/noisy.json"
+    images = work / "data"
+    folder = work / name
+    if not (folder / "model").exists():
+        boxaudit.fit(
+            labels, images, model=folder / "config.py", checkpoint=folder / "epoch_1.pth", out=folder / "model"
+        )
+    for method in METHODS:
+        if not (folder / method / "report.json").exists():
+            boxaudit.audit(labels, images, model=folder / "model", method=method, out=folder / method)
+    reports = [folder / method for method in METHODS]
+    return boxaudit.evaluate(reports, work / "test/truth.json", out=folder)["methods"]
 
 
-def clean_map(work: Path, name: str) -> float:
-    images, classes = out_of_fold(work / name / "model", read_dataset(work / "data/test.json"))
-    return float(np.mean([c.ap50 for c in class_quality([(found, on.targets) for _, on, found in images], classes)]))
+def print_table(measure: str, results: dict[str, Any], paper_columns: slice) -> None:
+    """The paper's figures follow ours in brackets, for the methods that it has."""
+    methods = [*METHODS, "naive"]
+    print(f"\n| {measure} | Train labels | {' | '.join(methods)} |")
+    print("|---" * (2 + len(methods)) + "|")
+    for (error_type, name), paper_row in PAPER.items():
+        values = [results[name][method][error_type][measure] for method in methods]
+        cells = ["-" if value is None else f"{100 * value:.1f}" for value in values]
+        for column, paper_value in enumerate(paper_row[paper_columns]):
+            cells[column] += f" ({paper_value:.1f})"
+        print(f"| {PAPER_TYPE_NAMES[error_type]} | {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

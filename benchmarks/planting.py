@@ -1,57 +1,100 @@
 """Errors of the kinds that people make, written as COCO labels with the truth beside them."""
 
-import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
+from boxaudit.experiments.truth_files import write_truth
 from boxaudit_core import geometry
+from boxaudit_core.formats.coco_writer import write_coco
+from boxaudit_core.geometry import Array
 from boxaudit_core.noise import recipes
-from boxaudit_core.records import Dataset
+from boxaudit_core.records import Dataset, KnownError, Label, Sample, Truth
 
 RECIPES = ("lookalike", "side", "double", "merge")
+# Only this share of the objects, the smallest, can lose their labels.
+SMALL_SHARE = 1 / 3
 
 
 def plant_human_errors(dataset: Dataset, rate: float, seed: int, out: Path) -> None:
-    """A class is taken for the one nearest it in size, and only the smallest third of objects are left out."""
-    rng, names = np.random.default_rng(seed), list(dataset.classes)
-    boxes = [geometry.stack(label.xyxy for label in sample.labels) for sample in dataset.samples]
-    classes = [np.array([names.index(label.category) for label in s.labels], dtype=int) for s in dataset.samples]
-    areas, all_classes = geometry.area(np.concatenate(boxes)), np.concatenate(classes)
-    typical = np.array([np.log(np.median(areas[all_classes == index])) for index in range(len(names))])
-    nearest = (np.abs(typical[:, None] - typical) + 99 * np.eye(len(names))).argmin(1)
-    population = recipes.Population(np.zeros((0, 4)), np.zeros(0), np.eye(len(names))[nearest])
-    share, small = rate / (len(RECIPES) + 1), np.quantile(areas, 1 / 3)
+    """Write noisy.json and truth.json into `out`. Drops and the four recipes get equal parts of the error `rate`."""
+    planter = _Planter(dataset, rate / (len(RECIPES) + 1), np.random.default_rng(seed))
+    samples = []
+    errors = []
+    for sample in dataset.samples:
+        remaining, dropped = planter.drop_small_labels(sample)
+        noisy, wrong = planter.corrupt_labels(remaining)
+        samples.append(noisy)
+        errors += dropped + wrong
+    write_coco(replace(dataset, samples=tuple(samples)), out / "noisy.json")
+    write_truth(Truth(tuple(errors)), out / "truth.json")
 
-    def xywh(box: np.ndarray) -> list[float]:
-        return list(geometry.to_xywh(geometry.rounded(box)))
 
-    annotations, errors = [], []
-    for sample, xyxy, kinds in zip(dataset.samples, boxes, classes, strict=True):
-        left_out = (geometry.area(xyxy) <= small) & (rng.random(len(xyxy)) < 3 * share)
-        wrong = [("missing", None, xyxy[i], xyxy[i], kinds[i]) for i in np.flatnonzero(left_out)]
-        xyxy, kinds = xyxy[~left_out], kinds[~left_out]
-        planted = recipes.plant(xyxy, kinds, sample.size_wh, dict.fromkeys(RECIPES, share), population, rng)
-        for i in rng.permutation(len(planted.xyxy)):
-            id, source = len(annotations), planted.source[i]
-            annotations.append(
-                {
-                    "id": id,
-                    "image_id": sample.name,
-                    "category_id": int(planted.classes[i]),
-                    "bbox": xywh(planted.xyxy[i]),
-                }
+class _Planter:
+    """Each method returns the changed sample and the errors that it planted."""
+
+    def __init__(self, dataset: Dataset, rate_per_recipe: float, rng: np.random.Generator) -> None:
+        self._classes = dataset.classes
+        self._rate = rate_per_recipe
+        self._rng = rng
+        self._label_ids: Iterator[int] = count()
+        labels = [label for sample in dataset.samples for label in sample.labels]
+        areas = geometry.area(geometry.stack(label.xyxy for label in labels))
+        self._small_area = np.quantile(areas, SMALL_SHARE)
+        lookalikes = _nearest_in_size(areas, self._class_indices(labels), len(self._classes))
+        # The population's boxes are used only for spawns, which are not planted here.
+        self._population = recipes.Population(np.zeros((0, 4)), np.zeros(0), lookalikes)
+
+    def drop_small_labels(self, sample: Sample) -> tuple[Sample, list[KnownError]]:
+        is_small = geometry.area(geometry.stack(label.xyxy for label in sample.labels)) <= self._small_area
+        is_dropped = is_small & (self._rng.random(len(sample.labels)) < self._rate / SMALL_SHARE)
+        kept = []
+        errors = []
+        for label, dropped in zip(sample.labels, is_dropped, strict=True):
+            if dropped:
+                errors.append(
+                    KnownError("missing", sample.name, label.xyxy, true_xyxy=label.xyxy, true_category=label.category)
+                )
+            else:
+                kept.append(label)
+        return replace(sample, labels=tuple(kept)), errors
+
+    def corrupt_labels(self, sample: Sample) -> tuple[Sample, list[KnownError]]:
+        boxes = geometry.stack(label.xyxy for label in sample.labels)
+        classes = self._class_indices(list(sample.labels))
+        rates = dict.fromkeys(RECIPES, self._rate)
+        planted = recipes.plant(boxes, classes, sample.size_wh, rates, self._population, self._rng)
+        labels = []
+        errors = []
+        # In a random order, so that neither the order nor the ids give an error away.
+        for row in self._rng.permutation(len(planted.xyxy)):
+            label = Label(
+                next(self._label_ids), self._classes[planted.classes[row]], geometry.rounded(planted.xyxy[row])
             )
-            if recipe := planted.recipes[i]:
-                wrong.append((recipes.TYPE_OF[recipe], id, planted.xyxy[i], xyxy[source], kinds[source]))
-        errors += [
-            {"type": kind, "image": sample.name, "annotation_id": id, "bbox": xywh(box)}
-            | {"true_bbox": xywh(true_box), "true_category": names[true_class]}
-            for kind, id, box, true_box, true_class in wrong
-        ]
-    images = [{"id": sample.name, "file_name": sample.name} for sample in dataset.samples]
-    categories = [{"id": id, "name": name} for id, name in enumerate(names)]
-    (out / "noisy.json").write_text(
-        json.dumps({"images": images, "annotations": annotations, "categories": categories})
-    )
-    (out / "truth.json").write_text(json.dumps({"errors": errors}))
+            labels.append(label)
+            if planted.recipes[row]:
+                true_label = sample.labels[planted.source[row]]
+                error = KnownError(
+                    type=recipes.TYPE_OF[planted.recipes[row]],
+                    image=sample.name,
+                    xyxy=label.xyxy,
+                    annotation_id=label.id,
+                    true_xyxy=true_label.xyxy,
+                    true_category=true_label.category,
+                )
+                errors.append(error)
+        return replace(sample, labels=tuple(labels)), errors
+
+    def _class_indices(self, labels: list[Label]) -> Array:
+        return np.array([self._classes.index(label.category) for label in labels], dtype=int)
+
+
+def _nearest_in_size(areas: Array, classes: Array, class_count: int) -> Array:
+    """A one-hot matrix (classes, classes) that takes each class for the other one nearest to it in median area."""
+    log_areas = np.array([np.log(np.median(areas[classes == index])) for index in range(class_count)])
+    distances = np.abs(log_areas[:, None] - log_areas)
+    np.fill_diagonal(distances, np.inf)
+    return np.eye(class_count)[distances.argmin(1)]

@@ -2,7 +2,8 @@
 
 _base_ = "mmdet::_base_/models/cascade-rcnn_r50_fpn.py"
 
-width, strides = 48, [4, 8, 16]
+width = 48
+strides = [4, 8, 16]
 model = _base_.model
 model.backbone.update(
     depth=18, num_stages=3, strides=(1, 2, 2), dilations=(1, 1, 1), out_indices=(0, 1, 2), init_cfg=None
