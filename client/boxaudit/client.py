@@ -10,15 +10,13 @@ from typing import Any, Self
 import httpx
 
 from boxaudit.retrying import RETRY_SECONDS, RetryingHttp, header_safe, is_transient
-from boxaudit_core import images, protocol
+from boxaudit_core import defaults, images, protocol
 from boxaudit_core.errors import BoxauditError, ServiceError
 from boxaudit_core.records import DEFAULT_METHOD, Inspection, Method, ModelInfo, Query, codec, schemas
 from boxaudit_core.runtime.parallel import parallel_map
 
 # Images in one request.
 BATCH_SIZE = 8
-# Batches in flight at once.
-CONCURRENCY = 2
 
 
 def parse_api_keys(text: str) -> list[str]:
@@ -47,7 +45,7 @@ class Client:
         api_key: str | None = None,
         timeout: float = 300,
         retry_seconds: float = RETRY_SECONDS,
-        concurrency: int = CONCURRENCY,
+        concurrency: int = defaults.CONCURRENCY,
     ) -> None:
         self._service = RetryingHttp(url, timeout, retry_seconds)
         self._concurrency = concurrency

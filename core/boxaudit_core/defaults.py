@@ -11,6 +11,7 @@ SEED = 0
 Method = Literal["calibrated", "uncalibrated", "loss", "score", "entropy", "pd"]
 METHODS: tuple[Method, ...] = get_args(Method)
 METHOD: Method = "calibrated"
+# Batches in flight at once.
 CONCURRENCY = 2
 
 # The thresholds of the paper's methods, at the paper's values.
@@ -34,11 +35,12 @@ ACCURACY = 0.9
 # split
 SPLIT_SIZES = (70, 15, 15)
 
-# corrupt
+# corrupt: the paper's share of labels that get an error
 GAMMA = 0.2
 
 # evaluate
 MATCHING: Literal["overlap", "id"] = "overlap"
+# The k of precision at k: against a truth, and for a review, where it is the paper's.
 TOP = 100
 REVIEWED_TOP = 200
 

@@ -11,9 +11,9 @@ from boxaudit.auditing import modelling, shards
 from boxaudit.auditing.backends import BackendSpec, with_policy
 from boxaudit.auditing.cache import FitRecord, InspectionCache
 from boxaudit.auditing.runner import AuditRunner, excuse_absent_images, has_images
-from boxaudit.client import CONCURRENCY
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit.reports.report import write_report
+from boxaudit_core import defaults
 from boxaudit_core.corrections.policy import Policy
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.records import DEFAULT_METHOD, METHODS, Dataset, Method, Report, Thresholds
@@ -34,7 +34,7 @@ def audit(
     prediction_names: str | Path | None = None,
     class_map: Mapping[str, str] | None = None,
     url: str | None = None,
-    concurrency: int = CONCURRENCY,
+    concurrency: int = defaults.CONCURRENCY,
     shard: str | None = None,
     refit: bool = False,
     method: Method = DEFAULT_METHOD,
@@ -44,7 +44,7 @@ def audit(
     names: str | Path | None = None,
     split: str | None = None,
     group_by: str | None = None,
-    seed: int = 0,
+    seed: int = defaults.SEED,
     progress: bool = False,
 ) -> Report:
     """Rank a dataset's likely label errors, and write the report.

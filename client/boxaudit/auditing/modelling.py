@@ -7,6 +7,7 @@ from pathlib import Path
 from boxaudit import extras
 from boxaudit.auditing.cache import FitRecord
 from boxaudit.datasets.reading import DatasetFiles
+from boxaudit_core import defaults
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.records import Dataset, ModelInfo
 from boxaudit_core.runtime.hashing import digest_of
@@ -39,7 +40,7 @@ def fit(
     names: str | Path | None = None,
     split: str | None = None,
     group_by: str | None = None,
-    seed: int = 0,
+    seed: int = defaults.SEED,
     progress: bool = False,
 ) -> ModelInfo:
     """Fit a model on a dataset's own labels, or calibrate your detector on them.

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from boxaudit.client import BATCH_SIZE, CONCURRENCY
+from boxaudit.client import BATCH_SIZE
 from boxaudit.reports.ordering import ranked
-from boxaudit_core import images, rules
+from boxaudit_core import defaults, images, rules
 from boxaudit_core.errors import BoxauditError, ImageError, ModelChanged, ServiceError
 from boxaudit_core.records import (
     DEFAULT_METHOD,
@@ -39,7 +39,7 @@ class AuditRunner:
     method: Method = DEFAULT_METHOD
     thresholds: Thresholds = PAPER_THRESHOLDS
     # Batches in flight at once, so that one is read and sent while an earlier one is being answered.
-    concurrency: int = CONCURRENCY
+    concurrency: int = defaults.CONCURRENCY
 
     def run(self, dataset: Dataset, name: str, progress: Progress = QUIET) -> Report:
         """Inspect every image, and run the rules. `name` is what the report calls the dataset."""

@@ -10,10 +10,10 @@ from boxaudit.auditing.runner import AuditRunner, excuse_absent_images, has_imag
 from boxaudit.checking import verdict
 from boxaudit.checking.batch import changed_batch, leakage_findings, whole_batch
 from boxaudit.checking.history import History
-from boxaudit.checking.verdict import MAX_ERROR_RATE, Check
+from boxaudit.checking.verdict import Check
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit.reports.report import read_report, write_report
-from boxaudit_core import rules
+from boxaudit_core import defaults, rules
 from boxaudit_core.corrections.decisions import FILE, Decision, not_rejected, read_decisions
 from boxaudit_core.errors import BoxauditError, DatasetError, ModelError
 from boxaudit_core.records import NO_MODEL, Backend, Dataset, Finding, Report, Summary
@@ -34,7 +34,7 @@ def check(
     class_map: Mapping[str, str] | None = None,
     since: str | None = None,
     out: str | Path | None = None,
-    max_error_rate: float = MAX_ERROR_RATE,
+    max_error_rate: float = defaults.MAX_ERROR_RATE,
     decisions: str | Path | None = None,
     ignore: Sequence[str] = (),
     leakage: bool = False,

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from boxaudit_core import rules
+from boxaudit_core import defaults, rules
 from boxaudit_core.records import Dataset, Finding, Proposal, Report
 from boxaudit_core.statistics import intervals
 from boxaudit_core.statistics.slices import judged_counts
 
-MAX_ERROR_RATE = 0.05
 # However small the batch, fewer errors than this never fail it.
 MIN_ERRORS = 3
 # An error rate is well over the limit if it is more than twice the limit, and more than this much above it.
@@ -48,7 +47,7 @@ class Check:
     images: int = 0
     labels: int = 0
     error_rate: intervals.Estimate | None = None
-    max_error_rate: float = MAX_ERROR_RATE
+    max_error_rate: float = defaults.MAX_ERROR_RATE
     too_small: bool = False
     findings: tuple[Finding, ...] = ()
     proposals: tuple[Proposal, ...] = ()

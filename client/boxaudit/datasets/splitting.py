@@ -10,6 +10,7 @@ import numpy as np
 from boxaudit.datasets.applying import require_outside_dataset
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit.reports.spreadsheet import write_csv
+from boxaudit_core import defaults
 from boxaudit_core.duplicates.index import joined
 from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.errors import BoxauditError, DatasetError
@@ -30,14 +31,14 @@ def split(
     images: str | Path | None = None,
     *,
     out: str | Path | None = None,
-    sizes: Sequence[float] = (70, 15, 15),
+    sizes: Sequence[float] = defaults.SPLIT_SIZES,
     group_field: str | None = None,
     labels_only: bool = False,
     format: str | None = None,
     names: str | Path | None = None,
     split: str | None = None,
     group_by: str | None = None,
-    seed: int = 0,
+    seed: int = defaults.SEED,
     progress: bool = False,
 ) -> dict[str, Any]:
     """Make a stratified group split: near-duplicate images stay together, and each split gets its share of each class.

@@ -12,9 +12,6 @@ from boxaudit_core.geometry import Box
 from boxaudit_core.noise import recipes
 from boxaudit_core.records import ANY_CLASS, Dataset, ErrorType, KnownError, Label, Sample
 
-# The paper's share of labels that get an error.
-GAMMA = 0.2
-
 
 @dataclass(frozen=True)
 class Simulation:

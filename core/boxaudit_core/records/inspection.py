@@ -9,16 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, get_args
 
+from boxaudit_core import defaults
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.geometry import Box
 from boxaudit_core.records.dataset import Finding, Label, LabelId
 
 ErrorType = Literal["missing", "wrong_class", "misplaced", "spurious"]
-Method = Literal["calibrated", "uncalibrated", "loss", "score", "entropy", "pd"]
+Method = defaults.Method
 
 ERROR_TYPES: tuple[ErrorType, ...] = get_args(ErrorType)
-METHODS: tuple[Method, ...] = get_args(Method)
-DEFAULT_METHOD: Method = "calibrated"
+METHODS = defaults.METHODS
+DEFAULT_METHOD = defaults.METHOD
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +98,11 @@ class Thresholds:
         max_proposals: The most first-stage boxes of one image that go on to the second stage.
     """
 
-    min_objectness: float = 0.25
-    min_score: float = 0.0
-    match_iou: float = 0.3
-    nms_iou: float = 0.5
-    max_proposals: int = 1000
+    min_objectness: float = defaults.MIN_OBJECTNESS
+    min_score: float = defaults.MIN_DETECTION_SCORE
+    match_iou: float = defaults.MATCH_IOU
+    nms_iou: float = defaults.NMS_IOU
+    max_proposals: int = defaults.MAX_PROPOSALS
 
 
 PAPER_THRESHOLDS = Thresholds()
