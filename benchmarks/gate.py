@@ -144,7 +144,7 @@ def cached_inspections(model: Path) -> Iterator[None]:
         return answers[key]
 
     with (
-        patch.multiple(inspector, REMEMBERED_VIEWS=10**4, REMEMBERED_BYTES=2**32),
+        patch.multiple(inspector, MAX_CACHED_VIEWS=10**4, MAX_CACHED_BYTES=2**32),
         patch.object(shared_inspector, "inspect", cached_inspect),
         patch.object(inspector.Inspector, "load", return_value=shared_inspector),
     ):
