@@ -13,20 +13,24 @@ from boxaudit_core.formats.coco_writer import write_coco
 from boxaudit_core.geometry import Array
 from boxaudit_core.noise import recipes
 from boxaudit_core.records import Dataset, KnownError, Label, Sample, Truth
+from boxaudit_core.statistics.runs import natural_order
 
-RECIPES = ("lookalike", "side", "double", "merge")
+RECIPES = ("lookalike", "side", "double", "nest", "merge")
 # Only this share of the objects, the smallest, can lose their labels.
 SMALL_SHARE = 1 / 3
+# A stuck class lasts for this many images, at the least and at the most.
+RUN_IMAGES = (3, 20)
 
 
 def plant_human_errors(dataset: Dataset, rate: float, seed: int, out: Path) -> None:
-    """Write noisy.json and truth.json into `out`. Drops and the four recipes get equal parts of the error `rate`."""
-    planter = _Planter(dataset, rate / (len(RECIPES) + 1), np.random.default_rng(seed))
+    """Write noisy.json and truth.json into `out`. Drops, runs and each recipe get equal parts of the `rate`."""
+    planter = _Planter(dataset, rate / (len(RECIPES) + 2), np.random.default_rng(seed))
     samples = []
     errors = []
+    stuck_classes = planter.draw_runs(dataset)
     for sample in dataset.samples:
         remaining, dropped = planter.drop_small_labels(sample)
-        noisy, wrong = planter.corrupt_labels(remaining)
+        noisy, wrong = planter.corrupt_labels(remaining, stuck_classes.get(sample.name))
         samples.append(noisy)
         errors += dropped + wrong
     write_coco(replace(dataset, samples=tuple(samples)), out / "noisy.json")
@@ -62,11 +66,27 @@ class _Planter:
                 kept.append(label)
         return replace(sample, labels=tuple(kept)), errors
 
-    def corrupt_labels(self, sample: Sample) -> tuple[Sample, list[KnownError]]:
+    def draw_runs(self, dataset: Dataset) -> dict[str, int]:
+        """For each image of a run, the class whose labels are all given its look-alike there."""
+        samples = sorted(dataset.samples, key=lambda sample: natural_order(sample.name))
+        labels_left = self._rate * sum(len(sample.labels) for sample in samples)
+        stuck_classes = {}
+        for start in self._rng.permutation(len(samples)):
+            stuck_class = int(self._rng.integers(len(self._classes)))
+            for sample in samples[start : start + self._rng.integers(*RUN_IMAGES, endpoint=True)]:
+                if labels_left > 0 and sample.name not in stuck_classes:
+                    stuck_classes[sample.name] = stuck_class
+                    labels_left -= np.count_nonzero(self._class_indices(list(sample.labels)) == stuck_class)
+        return stuck_classes
+
+    def corrupt_labels(self, sample: Sample, stuck_class: int | None) -> tuple[Sample, list[KnownError]]:
         boxes = geometry.stack(label.xyxy for label in sample.labels)
         classes = self._class_indices(list(sample.labels))
         rates = dict.fromkeys(RECIPES, self._rate)
         planted = recipes.plant(boxes, classes, sample.size_wh, rates, self._population, self._rng)
+        if stuck_class is not None:
+            lookalike = self._population.lookalikes[stuck_class].argmax()
+            planted = recipes.with_class_swapped(planted, stuck_class, lookalike)
         labels = []
         errors = []
         # In a random order, so that neither the order nor the ids give an error away.

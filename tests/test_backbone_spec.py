@@ -10,6 +10,7 @@ from PIL import Image
 from boxaudit_core.errors import ModelError
 from boxaudit_core.records import ClassQuality, ModelInfo
 from boxaudit_engine.backbones import networks, spec
+from boxaudit_engine.backbones.canvas import Canvas
 from boxaudit_engine.backbones.projection import Projection
 from boxaudit_engine.backbones.spec import FORMAT_1, LEVELS, HubWeights
 from boxaudit_engine.detectors.fitted import detector
@@ -38,7 +39,7 @@ def untrained_detector(backbones):
     for level, channels in backbones.channels.items():
         weights[f"{level}.matrix"] = np.zeros((backbones.raw_channels[level], channels), np.float32)
         weights[f"{level}.bias"] = np.zeros(channels, np.float32)
-    extractor = FeatureExtractor(backbones, side=16, projection=Projection(weights), cache=None)
+    extractor = FeatureExtractor(backbones, Canvas(16), projection=Projection(weights), cache=None)
     return FittedDetector(extractor, [Head(1, backbones.channels) for _ in range(3)])
 
 

@@ -122,19 +122,19 @@ def test_no_image_is_judged_by_a_head_that_trained_on_it_or_on_a_near_duplicate(
     family_of = {hashing.digest(sample.path.read_bytes()): family[sample.name] for sample in dataset.samples}
 
     calls = []
-    real_maps = FeatureExtractor.maps
+    real_maps = FeatureExtractor._tile_maps
     real_first_stage = Head.first_stage
 
-    def maps_marked_with_family(self, image_ref):
-        real = real_maps(self, image_ref)
-        return real | {"family": np.full(real["coarse"].shape[:2], family_of[image_ref.digest])}
+    def maps_marked_with_family(self, pixels, tile):
+        real = real_maps(self, pixels, tile)
+        return real | {"family": np.full(real["coarse"].shape[:2], family_of[pixels.image_ref.digest])}
 
     def watched_first_stage(self, maps, **options):
         result = real_first_stage(self, maps, **options)
         calls.append((id(self), maps["family"].item(0), result.objectness_logits.requires_grad))
         return result
 
-    monkeypatch.setattr(FeatureExtractor, "maps", maps_marked_with_family)
+    monkeypatch.setattr(FeatureExtractor, "_tile_maps", maps_marked_with_family)
     monkeypatch.setattr(Head, "first_stage", watched_first_stage)
     monkeypatch.setattr(training, "MIN_STEPS", 200)
     model = fitting.fit(dataset)

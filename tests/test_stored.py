@@ -10,6 +10,7 @@ from zipfile import ZipFile
 import pytest
 
 import boxaudit
+from boxaudit.cli.main import main
 from boxaudit.datasets.reading import audited_dataset
 from boxaudit.review.session import Session
 from boxaudit_core.errors import DatasetError
@@ -60,6 +61,29 @@ def test_a_stored_model_gives_the_proposals_that_it_gave(stored, dataset, model,
         assert compared
         for proposal in compared:
             assert any(same_proposal(proposal, candidate) for candidate in other.proposals), proposal
+
+
+def test_an_audit_into_the_folder_of_a_stored_model_fits_anew_and_says_why(stored, capsys):
+    predictions = [
+        {"image_id": label["image_id"], "category_id": label["category_id"], "bbox": label["bbox"], "score": 0.9}
+        for label in json.loads((stored / "fixed/labels.json").read_text())["annotations"]
+    ]
+    (stored / "predictions.json").write_text(json.dumps(predictions))
+    decisions = (stored / "audit/decisions.jsonl").read_bytes()
+
+    boxaudit.audit(stored / "shapes", predictions=stored / "predictions.json", out=stored / "audit", progress=True)
+
+    assert "is from an earlier release" in capsys.readouterr().err
+    assert json.loads((stored / "audit/model/model.json").read_text())["format_version"] == 2
+    assert (stored / "audit/decisions.jsonl").read_bytes() == decisions
+
+
+def test_a_stored_model_can_be_packaged(stored):
+    assert main(["package", str(stored / "audit/model"), "--out", str(stored / "store")]) == 0
+
+    with ZipFile(stored / "store/boxaudit.mar") as archive:
+        for file in (stored / "audit/model").iterdir():
+            assert archive.read(file.name) == file.read_bytes()
 
 
 def test_stored_decisions_show_the_same_verdicts(stored):

@@ -122,6 +122,10 @@ class View(Protocol):
     def detections(self) -> RoIPredictions:
         """The detector's ordinary output, after non-maximum suppression."""
 
+    @property
+    def closer(self) -> "View | None":
+        """The same image at a higher resolution, if the detector takes a closer look for small objects."""
+
     def read(self, xyxy: Array) -> RoIPredictions:
         """Run the second stage on any boxes."""
 

@@ -16,7 +16,7 @@ from boxaudit_core.records import ANY_CLASS, Inspection, Label, Method, ModelInf
 from boxaudit_engine.detectors.class_match import normalised_name
 from boxaudit_engine.evidence import View
 from boxaudit_engine.labelling import Labelling
-from boxaudit_engine.methods.calibrated.scorer import Scorer
+from boxaudit_engine.methods.calibrated.scorer import Scorer, judged_classes
 from boxaudit_engine.methods.explaining import explain
 from boxaudit_engine.methods.paper import PAPER_METHODS, by_paper_method
 from boxaudit_engine.methods.suspects import Suspect
@@ -34,6 +34,9 @@ class Inspector:
         self._model = model
         self._class_names = [quality.name for quality in model.info.classes]
         self._checked = {quality.name: index for index, quality in enumerate(model.info.classes) if quality.checked}
+        # The default method also looks at the labels of unchecked classes, for what is plainly something else.
+        judged = np.flatnonzero(judged_classes(model.info.classes, model.scorer.exemplars)).tolist()
+        self._judged = {self._class_names[index]: index for index in judged}
         # Without a fit, the class names are the detector's own, so they are matched ignoring case and punctuation.
         self._checked_by_normalised_name: dict[str, int] = {}
         if not model.info.calibrated:
@@ -66,14 +69,15 @@ class Inspector:
         fold, view = self._view(query, seconds)
 
         started = time.perf_counter()
-        classes = self._checked_classes_of(labels)
+        checked = self._checked_classes_of(labels)
+        classes = self._judged if method == "calibrated" else checked
         usable, findings = rules.screen(labels, view.size_wh, query.name)
         labelling = Labelling.of(labels, usable, classes, view.size_wh)
         with self._lock:
             suspects = self._suspects(method, view, labelling, query, fold)
         suspects = sorted(self._without_excused(suspects, labelling), key=lambda suspect: -suspect.score)
         proposals = tuple(explain(suspect, query, labelling.positions, self._class_names) for suspect in suspects)
-        unchecked = {labels[position].category for position in usable} - {*classes, ANY_CLASS}
+        unchecked = {labels[position].category for position in usable} - {*checked, ANY_CLASS}
         seconds["scoring"] = time.perf_counter() - started
 
         return Inspection(
@@ -136,7 +140,9 @@ class Inspector:
 
     def _without_excused(self, suspects: list[Suspect], labelling: Labelling) -> list[Suspect]:
         """Drop the unlabelled objects that are of an unchecked class, in a crowd, or under an exempt label."""
-        about_labels = [suspect for suspect in suspects if suspect.target is not None]
+        about_labels = [
+            suspect for suspect in suspects if suspect.target is not None and self._can_tell(suspect, labelling)
+        ]
         missing = [
             suspect
             for suspect in suspects
@@ -145,3 +151,10 @@ class Inspector:
         xyxy = geometry.stack(suspect.boxes[0] for suspect in missing)
         classes = np.array([suspect.predicted_class for suspect in missing])
         return [*about_labels, *compress(missing, ~labelling.excuses(xyxy, classes))]
+
+    def _can_tell(self, suspect: Suspect, labelling: Labelling) -> bool:
+        """Of a label of an unchecked class, the model can only tell that it is on nothing, or on a checked class."""
+        labelled_class = self._class_names[labelling.targets.classes[suspect.target]]
+        if labelled_class in self._checked or suspect.type == "spurious":
+            return True
+        return suspect.type == "wrong_class" and self._class_names[suspect.predicted_class] in self._checked

@@ -7,7 +7,7 @@ from pathlib import Path
 from model_archiver import ModelArchiver, ModelArchiverConfig
 
 from boxaudit_core.runtime.storage import write_atomically
-from boxaudit_engine.model.folder import FILES, FORMAT_VERSION, read_description
+from boxaudit_engine.model.folder import format_of, model_files, read_description
 
 MODEL_NAME = "boxaudit"
 CONFIG = Path(__file__).with_name("config.properties")
@@ -44,7 +44,7 @@ def package(model: Path, store: Path) -> Path:
 
 def _build_archive(model: Path, scratch: Path) -> Path:
     # The archiver splits its list of files at commas, which the model's path may contain, so they are copied.
-    model_files = [str(shutil.copyfile(model / name, scratch / name)) for name in FILES]
+    copies = [str(shutil.copyfile(file, scratch / file.name)) for file in model_files(model)]
     entry_point = scratch / "entry.py"
     entry_point.write_text(_ENTRY_POINT)
     worker_config = scratch / "workers.yaml"
@@ -52,8 +52,8 @@ def _build_archive(model: Path, scratch: Path) -> Path:
     config = ModelArchiverConfig(
         model_name=MODEL_NAME,
         handler=str(entry_point),
-        version=str(FORMAT_VERSION),
-        extra_files=",".join(model_files),
+        version=str(format_of(model)),
+        extra_files=",".join(copies),
         config_file=str(worker_config),
         export_path=str(scratch),
         force=True,

@@ -12,6 +12,7 @@ from boxaudit.auditing.backends import BackendSpec, with_policy
 from boxaudit.auditing.cache import FitRecord, InspectionCache
 from boxaudit.auditing.runner import AuditRunner, excuse_absent_images, has_images
 from boxaudit.datasets.reading import DatasetFiles
+from boxaudit.reports.ordering import ranked
 from boxaudit.reports.report import write_report
 from boxaudit_core import defaults
 from boxaudit_core.corrections.policy import Policy
@@ -19,6 +20,7 @@ from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.records import DEFAULT_METHOD, METHODS, Dataset, Method, Report, Thresholds
 from boxaudit_core.records.schemas import ThresholdsSchema, field_errors
 from boxaudit_core.runtime.progress import Progress
+from boxaudit_core.statistics.runs import pool_runs
 from boxaudit_engine.model.detector_spec import DetectorSpec
 from boxaudit_engine.model.model import Model
 
@@ -136,7 +138,8 @@ def audit(
         runner = AuditRunner(backend, method, valid_thresholds, concurrency)
         report = runner.run(to_audit, Path(dataset).resolve().name, display)
 
-    report = replace(report, shard=part)
+    # A run may span shards, so theirs are found when they are merged.
+    report = ranked(pool_runs(report, whole), whole) if part is None else replace(report, shard=part)
     write_report(report, whole, folder, group_by)
     files.note_in(folder, whole)
     return report

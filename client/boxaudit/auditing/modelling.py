@@ -1,6 +1,7 @@
 """`fit`, and the model for an audit: the previous audit's if it still serves, or else a new one."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from boxaudit import extras
 from boxaudit.auditing.cache import FitRecord
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit_core import defaults
-from boxaudit_core.errors import BoxauditError
+from boxaudit_core.errors import BoxauditError, ModelError
 from boxaudit_core.records import Dataset, ModelInfo
 from boxaudit_core.runtime.hashing import digest_of
 from boxaudit_core.runtime.progress import Progress
@@ -17,7 +18,7 @@ from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.outside import OutsideDetector
 from boxaudit_engine.model import fitting
 from boxaudit_engine.model.detector_spec import DetectorSpec
-from boxaudit_engine.model.folder import read_description, require_free
+from boxaudit_engine.model.folder import FORMAT_VERSION, format_of, read_description, require_free
 from boxaudit_engine.model.model import Model
 
 # An audit passes over each image once. Features larger than this would only push others out of the cache.
@@ -109,6 +110,9 @@ class FitSettings:
 
     def fit_or_reuse(self, dataset: Dataset, out: Path, record: FitRecord, *, refit: bool, progress: Progress) -> Model:
         """Reuse the model in `out` if it was fitted with these settings on nearly this dataset, or else fit one."""
+        if _holds_older_format(out):
+            progress.say(f"Fitting again: {out} is from an earlier release, and finds fewer of people's errors.")
+            refit = True
         if self.detector is not None and not self.detector.key:
             # Without a key, there is no telling whether the detector's outputs are the same as last time.
             return self.fit(dataset, out, progress)
@@ -131,6 +135,12 @@ class FitSettings:
         if self.detector is not None:
             detector_key = (self.detector.key, self.detector.classes.index.tolist())
         return digest_of(detector_key, self.group_by, self.seed, dataset.classes)
+
+
+def _holds_older_format(folder: Path) -> bool:
+    with suppress(ModelError):
+        return format_of(folder) < FORMAT_VERSION
+    return False
 
 
 def load_with_feature_cache(folder: Path) -> Model:

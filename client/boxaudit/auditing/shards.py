@@ -11,6 +11,7 @@ from boxaudit.reports.ordering import ranked
 from boxaudit.reports.report import read_report, write_report
 from boxaudit_core.errors import BoxauditError
 from boxaudit_core.records import Dataset, Report
+from boxaudit_core.statistics.runs import pool_runs
 
 # An error message lists at most this many shards.
 _MAX_LISTED_SHARDS = 20
@@ -63,7 +64,7 @@ def merge(
     _require_one_whole_audit(parts, folders)
     files, whole = audited_dataset(folders[0], dataset, images)
     out.mkdir(parents=True, exist_ok=True)
-    report = ranked(_concatenate(parts), whole)
+    report = ranked(pool_runs(ranked(_concatenate(parts), whole), whole), whole)
     write_report(report, whole, out, files.group_by)
     files.note_in(out, whole)
     return report

@@ -12,6 +12,8 @@ mistakes that annotators make.
     merge      Replace it and a neighbour with one box around both.
     spawn      Keep it, and add a label where the image has no object.
     double     Keep it, and add a second box on its object.
+    nest       Keep it, and add a smaller box inside it.
+    stuck      Give it, and every other label of its class, one wrong class. Only `with_stuck_class` does this.
 
 Seeded results depend on the order of the random draws, so reordering them changes fitted models and benchmarks.
 
@@ -19,7 +21,7 @@ Shapes: N labels of the image, M labels after planting, P labels of the dataset,
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -28,7 +30,7 @@ from boxaudit_core import geometry
 from boxaudit_core.geometry import Array, Size
 from boxaudit_core.records import ErrorType
 
-Recipe = Literal["drop", "flip", "lookalike", "shift", "side", "resize", "merge", "spawn", "double"]
+Recipe = Literal["drop", "flip", "lookalike", "shift", "side", "resize", "merge", "spawn", "double", "nest", "stuck"]
 TYPE_OF: dict[Recipe, ErrorType] = {
     "drop": "missing",
     "flip": "wrong_class",
@@ -39,6 +41,8 @@ TYPE_OF: dict[Recipe, ErrorType] = {
     "merge": "misplaced",
     "spawn": "spurious",
     "double": "spurious",
+    "nest": "spurious",
+    "stuck": "wrong_class",
 }
 PAPER_RECIPES: tuple[Recipe, ...] = ("drop", "flip", "shift", "spawn")
 
@@ -60,6 +64,7 @@ _SIDE_INWARDS = (0.3, 0.6)
 _SIDE_OUTWARDS_PROBABILITY = 0.7
 _RESIZE_MARGIN = (-0.2, 0.3)
 _RESIZE_STD = 0.03
+_NESTED_SIZE = (0.5, 0.85)
 
 # The direction in which each of x1, y1, x2 and y2 moves when a box grows.
 _OUTWARDS = np.array([-1, -1, 1, 1])
@@ -138,6 +143,8 @@ def plant(
             wrong_category = draw_other_class(category, population.lookalikes[category], rng)
         elif recipe in ("shift", "side", "resize", "double"):
             wrong_box = perturb_box(box, recipe, size_wh, rng)
+        elif recipe == "nest":
+            wrong_box = _draw_nested_box(box, rng)
         elif recipe == "spawn":
             wrong_box, wrong_category = _draw_spurious_label(xyxy, size_wh, population, rng)
         elif index in merge_partners:
@@ -149,7 +156,7 @@ def plant(
         if wrong_box is None or wrong_category is None:
             labels.append(correct)
             continue
-        if recipe in ("spawn", "double"):
+        if recipe in ("spawn", "double", "nest"):
             labels.append(correct)
         labels.append(_PlantedLabel(xyxy=wrong_box, category=wrong_category, source=index, recipe=recipe))
 
@@ -159,6 +166,28 @@ def plant(
         source=np.array([label.source for label in labels], dtype=np.int64),
         recipes=np.array([label.recipe for label in labels], dtype=str),
         dropped=np.flatnonzero([recipe == "drop" for recipe in plan]),
+    )
+
+
+def with_stuck_class(planted: Planted, population: Population, rng: np.random.Generator) -> Planted:
+    """Give every correct label of one class the same wrong class, as when a tool's class stays selected."""
+    is_correct = planted.recipes == _NO_RECIPE
+    if not is_correct.any():
+        return planted
+    true_class = rng.choice(planted.classes[is_correct])
+    lookalikes = population.lookalikes[true_class]
+    # Half are mistakes between look-alikes, and half are slips to any class.
+    wrong_class = draw_other_class(true_class, lookalikes if rng.random() < 0.5 else lookalikes > 0, rng)
+    return planted if wrong_class is None else with_class_swapped(planted, true_class, wrong_class)
+
+
+def with_class_swapped(planted: Planted, true_class: int, wrong_class: int) -> Planted:
+    """Flip every label of `true_class` that is still correct."""
+    stuck = (planted.recipes == _NO_RECIPE) & (planted.classes == true_class)
+    return replace(
+        planted,
+        classes=np.where(stuck, wrong_class, planted.classes),
+        recipes=np.where(stuck, "stuck", planted.recipes),
     )
 
 
@@ -221,6 +250,12 @@ def _resize_offsets(rng: np.random.Generator) -> Array:
     margins = rng.uniform(*_RESIZE_MARGIN, size=(_CANDIDATES, 1))
     jitter = rng.normal(0, _RESIZE_STD, size=(_CANDIDATES, 4))
     return (margins + jitter) * _OUTWARDS
+
+
+def _draw_nested_box(box: Array, rng: np.random.Generator) -> Array:
+    size = geometry.sizes(box) * rng.uniform(*_NESTED_SIZE, size=2)
+    start = box[:2] + (geometry.sizes(box) - size) * rng.random(2)
+    return np.concatenate([start, start + size])
 
 
 def _draw_spurious_label(

@@ -20,7 +20,7 @@ from boxaudit_core.records.inspection import (
     Thresholds,
 )
 from boxaudit_core.records.locators import FrameLocator, JsonPath, LineLocator, Locator, XmlLocator
-from boxaudit_core.records.report import ImageScore, KnownError, Report, Summary, Truth
+from boxaudit_core.records.report import ImageScore, KnownError, Report, Run, Summary, Truth
 from boxaudit_core.records.shapes import Mask, OtherShape, Outline, Shape, UnknownShape
 
 __all__ = [
@@ -53,6 +53,7 @@ __all__ = [
     "Proposal",
     "Query",
     "Report",
+    "Run",
     "Sample",
     "Severity",
     "Shape",

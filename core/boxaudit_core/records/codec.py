@@ -57,6 +57,11 @@ def _field_dumper(field: fields.Field[Any]) -> Converter | None:
         if dump_item is None:
             return list
         return lambda items: [dump_item(item) for item in items]
+    if isinstance(field, fields.Dict) and field.value_field is not None:
+        dump_value = _field_dumper(field.value_field)
+        if dump_value is None:
+            return dict
+        return lambda mapping: {key: dump_value(value) for key, value in mapping.items()}
     if isinstance(field, BoxField):
         return field._serialize
     return None

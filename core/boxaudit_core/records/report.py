@@ -1,5 +1,6 @@
 """The result of an audit, and the known errors that it can be measured against."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +15,11 @@ from boxaudit_core.records.inspection import (
     Proposal,
     Thresholds,
 )
+
+# Until reviewers confirm it, a number of errors is known only to within this factor of the model's estimate. People
+# also make errors that no model sees, such as a whole class under another's name, in up to this share of the labels.
+ESTIMATE_FACTOR = 3
+UNSEEN_SHARE = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +56,27 @@ class Summary:
 
 
 @dataclass(frozen=True, slots=True)
+class Run:
+    """Labels that seem to have been given the same wrong class together.
+
+    Attributes:
+        category: The class that they are labelled as.
+        predicted: The class that they look like.
+        by: What they have in common: "order" for neighbouring images by name, "folder", or "tag NAME".
+        value: The folder, or the tag's value. None for "order".
+        images: The images that have such a label, in the order of their names.
+        labels: How many such labels there are.
+    """
+
+    category: str
+    predicted: str
+    by: str
+    value: str | None
+    images: tuple[str, ...]
+    labels: int
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     """The result of an audit, as stored in report.json.
 
@@ -65,6 +92,7 @@ class Report:
         thresholds: The settings of the paper's methods.
         shard: If the report covers one shard only: its index, from 0, and the number of shards.
         batch: If the report covers only the batch of a `check`: the verdict, in English.
+        runs: Wrong classes that come together, largest first. A shard has none until it is merged.
     """
 
     dataset: str
@@ -77,6 +105,7 @@ class Report:
     thresholds: Thresholds = PAPER_THRESHOLDS
     shard: tuple[int, int] | None = None
     batch: str | None = None
+    runs: tuple[Run, ...] = ()
 
     def queue(self, type: ErrorType) -> tuple[Proposal, ...]:
         """The proposals of one error type, highest score first."""
@@ -91,6 +120,27 @@ class Report:
         if self.method != "calibrated":
             return None
         return {type: round(sum(proposal.score for proposal in self.queue(type)), 1) for type in ERROR_TYPES}
+
+    @property
+    def error_ranges(self) -> dict[str, tuple[int, int]] | None:
+        """For each type and for "all", the least and the most errors that the dataset plausibly has.
+
+        None unless the method is "calibrated".
+        """
+        estimates = self.estimated_errors
+        if estimates is None:
+            return None
+        labels = self.summary.annotations
+        ranges = {"all": error_range(sum(estimates.values()), labels)}
+        for type, estimate in estimates.items():
+            low, high = error_range(estimate, labels)
+            ranges[type] = low, high if type == "missing" else min(high, labels)
+        return ranges
+
+
+def error_range(estimate: float, labels: float) -> tuple[int, int]:
+    """The plausible numbers of errors among that many labels, where the model's probabilities sum to `estimate`."""
+    return math.floor(estimate / ESTIMATE_FACTOR), math.ceil(estimate * ESTIMATE_FACTOR + UNSEEN_SHARE * labels)
 
 
 @dataclass(frozen=True, slots=True)

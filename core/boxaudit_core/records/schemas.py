@@ -182,6 +182,16 @@ class SummarySchema(RecordSchema):
     unchecked_classes = _required_strings()
 
 
+class RunSchema(RecordSchema):
+    record = records.Run
+    category = _required_string()
+    predicted = _required_string()
+    by = _required_string()
+    value = fields.String(required=True, allow_none=True)
+    images = _required_strings()
+    labels = _required_integer()
+
+
 class ReportSchema(RecordSchema):
     record = records.Report
     dataset = _required_string()
@@ -191,6 +201,8 @@ class ReportSchema(RecordSchema):
     batch = fields.String(allow_none=True)
     summary = fields.Nested(SummarySchema, required=True)
     estimated_errors = fields.Dict(fields.String(), fields.Float(), dump_only=True, allow_none=True)
+    error_ranges = fields.Dict(fields.String(), fields.List(fields.Integer()), dump_only=True, allow_none=True)
+    runs = fields.List(fields.Nested(RunSchema))
     model = fields.Nested(ModelInfoSchema, required=True)
     images = _required_records(ImageScoreSchema)
     proposals = _required_records(ProposalSchema)

@@ -33,6 +33,8 @@ _EPSILON = 1e-9
 
 
 class MatchedView:
+    closer = None
+
     def __init__(self, size_wh: Size, xyxy: Array, probabilities: Array, appearance: Array) -> None:
         """Take the detector's outputs, of which there must be at least one. `probabilities` is (Q, C + 1)."""
         self.size_wh = size_wh

@@ -9,20 +9,22 @@ from functools import cached_property
 import numpy as np
 
 from boxaudit_core.geometry import Array, Size, iou, nms, paired_iou
-from boxaudit_engine.evidence import FirstStage, RoIPredictions, Targets
+from boxaudit_engine.evidence import FirstStage, RoIPredictions, Targets, View
 
 BACKGROUND = -1
 IGNORED = -2
 
-# Only this many proposals, those of highest objectness, are ever looked at.
-PRE_NMS_PROPOSALS = 2000
 PROPOSAL_NMS_IOU = 0.7
-# A proposal becomes a detection if the second stage gives it this foreground probability, and it survives NMS.
-MIN_FOREGROUND = 0.02
 DETECTION_NMS_IOU = 0.5
 
 
 class TwoStageView(ABC):
+    closer: View | None = None
+    # Only this many proposals, those of highest objectness, are ever looked at.
+    pre_nms_proposals = 2000
+    # A proposal becomes a detection if the second stage gives it this foreground probability, and it survives NMS.
+    min_foreground = 0.02
+
     def __init__(self, size_wh: Size, proposals: Array, objectness: Array, min_objectness: float) -> None:
         """Take the first stage's outputs.
 
@@ -59,7 +61,7 @@ class TwoStageView(ABC):
     @cached_property
     def detections(self) -> RoIPredictions:
         candidates = self._score_proposals(self._proposals[self._post_nms_anchors])
-        candidates = candidates[candidates.foreground >= MIN_FOREGROUND]
+        candidates = candidates[candidates.foreground >= self.min_foreground]
         kept = nms(candidates.refined, candidates.confidence, DETECTION_NMS_IOU)
         return self.read(candidates.refined[kept])
 
@@ -115,6 +117,6 @@ class TwoStageView(ABC):
     @cached_property
     def _pre_nms_anchors(self) -> Array:
         """The anchors of highest objectness, best first. Ties are in order of index."""
-        count = min(PRE_NMS_PROPOSALS, len(self._objectness))
+        count = min(self.pre_nms_proposals, len(self._objectness))
         anchors = np.argpartition(-self._objectness, count - 1)[:count]
         return anchors[np.lexsort((anchors, -self._objectness[anchors]))]

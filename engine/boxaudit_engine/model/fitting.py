@@ -1,30 +1,30 @@
 """From a dataset's own noisy labels to a model that can judge every one of its images."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import asdict
 
 import numpy as np
 
-from boxaudit_core import rules
+from boxaudit_core import geometry, rules
 from boxaudit_core.duplicates.fingerprints import Fingerprint, fingerprint_all
 from boxaudit_core.errors import DatasetError, ImageError
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import ClassQuality, Dataset, ModelInfo, Sample
 from boxaudit_core.runtime.progress import QUIET, Progress
+from boxaudit_engine.backbones.canvas import Canvas
 from boxaudit_engine.backbones.spec import DEFAULT
 from boxaudit_engine.cache import MAX_BYTES, DiskCache
 from boxaudit_engine.detectors.kinds import KINDS
 from boxaudit_engine.detectors.outside import OutsideDetector
-from boxaudit_engine.evidence import Detector, ImageRef, View
+from boxaudit_engine.evidence import Detector, ImageRef
 from boxaudit_engine.labelling import Example, Labelling
-from boxaudit_engine.methods.calibrated.calibration import learn
 from boxaudit_engine.methods.calibrated.scorer import Scorer
-from boxaudit_engine.methods.calibrated.synthetic_errors import confident_detections, plant_and_tabulate, survey
 from boxaudit_engine.model import augmentation, folds
+from boxaudit_engine.model.calibrating import Calibration, calibrate, error_rate
+from boxaudit_engine.model.closer_look import with_closer_look
 from boxaudit_engine.model.folder import identity
 from boxaudit_engine.model.model import Model
-from boxaudit_engine.model.quality import class_quality
 
 # The least that a fit needs: usable labels, and images that have some.
 MIN_LABELS = 50
@@ -32,22 +32,17 @@ MIN_IMAGES = 20
 # A fit draws at most this many images, and fewer on a large canvas, so that their features fit the cache.
 MAX_IMAGES = 1500
 MAX_CELLS = 2_000_000
+# The labels of more images, up to this many cells in all, are only added to the exemplar index.
+MAX_EXEMPLAR_CELLS = 3_500_000
 # In a sample, the nth image with no labels is drawn along with each class's (n times this)th image.
 BACKGROUND_INTERVAL = 10
 UNCALIBRATED = "Scores are uncalibrated: they rank the suspects, but are not probabilities."
 
 
-class Calibration(NamedTuple):
-    quality: tuple[ClassQuality, ...]
-    scorer: Scorer
-    # The estimated share of errors in the labels.
-    error_rate: float
-
-
 def fit(dataset: Dataset, *, seed: int = 0, group_by: str | None = None, progress: Progress = QUIET) -> Model:
     """Fit a detector on the dataset's labels, and then a scorer on its out-of-fold outputs."""
     # Imported here, since it needs torch and the rest of this module does not.
-    from boxaudit_engine.detectors.fitted.detector import FittedDetector, canvas_side
+    from boxaudit_engine.detectors.fitted.detector import FittedDetector
 
     samples, fingerprints, _ = fingerprint_all(dataset.samples, progress)
     used_classes = {label.category for sample in samples for label in sample.labels}
@@ -59,25 +54,31 @@ def fit(dataset: Dataset, *, seed: int = 0, group_by: str | None = None, progres
     image_folds, warnings = folds.assign(fingerprints, class_counts, group_by, seed)
     warnings += augmentation.warnings(fingerprints, [image.content for image in images])
     examples = list(map(Example, images, labellings, image_folds.of_image.tolist()))
-    side = canvas_side(examples)
-    sample = bounded_sample(class_counts, min(MAX_IMAGES, MAX_CELLS // side**2), seed)
-    examples = [examples[index] for index in sample]
+    canvas = _choose_canvas(examples)
+    cells_per_image = np.mean([canvas.side_for(image.size_wh) ** 2 for image in images])
+    training_rows = bounded_sample(class_counts, min(MAX_IMAGES, int(MAX_CELLS / cells_per_image)), seed)
+    exemplar_rows = bounded_sample(class_counts, int(MAX_EXEMPLAR_CELLS / cells_per_image), seed)
+    more_exemplars = [examples[index] for index in np.setdiff1d(exemplar_rows, training_rows)]
+    examples = [examples[index] for index in training_rows]
 
     # The heads are cached until the scorer is fitted too, so that a fit that was stopped need not train them again.
     cache = DiskCache()
     training_data = [(example.image.digest, example.fold, example.labelling.digest()) for example in examples]
-    checkpoint = identity(training_data, side, classes, seed)
+    checkpoint = identity(training_data, canvas, classes, seed)
     weights = cache.get(checkpoint, dict) if checkpoint in cache else None
     if weights:
         progress.say("Going on from a fit that was stopped: its heads are trained.")
-        detector = FittedDetector.from_stored({"side": side, "backbones": DEFAULT.to_json()}, weights, classes, cache)
+        settings = {**asdict(canvas), "backbones": DEFAULT.to_json()}
+        detector = FittedDetector.from_stored(settings, weights, classes, cache)
     else:
-        detector = FittedDetector.fit(examples, side, len(classes), folds.FOLDS, seed, cache, progress)
+        detector = FittedDetector.fit(examples, canvas, len(classes), folds.FOLDS, seed, cache, progress)
         cache.put(checkpoint, detector.weights())
-    calibration = calibrate(detector, examples, classes, None, seed, progress)
+    calibration = calibrate(detector, examples, classes, seed, progress, more_exemplars=more_exemplars)
+    detector = with_closer_look(detector, canvas, calibration.scorer, examples, seed, progress)
+    rate = error_rate(detector, calibration, examples, progress)
     cache.drop(checkpoint)
 
-    info = _info("fitted", calibration, len(examples), seed, warnings)
+    info = _info("fitted", calibration, rate, len(examples), seed, warnings)
     return Model(info, detector, image_folds, calibration.scorer)
 
 
@@ -116,47 +117,10 @@ def adopt(
     sample = bounded_sample(class_counts, min(MAX_IMAGES, images_that_fit), seed)
     examples = [examples[index] for index in sample]
 
-    calibration = calibrate(detector, examples, dataset.classes, detector.classes.known, seed, progress)
-    info = _info(detector.kind, calibration, len(examples), seed, detector.warnings)
+    calibration = calibrate(detector, examples, dataset.classes, seed, progress, known=detector.classes.known)
+    rate = error_rate(detector, calibration, examples, progress)
+    info = _info(detector.kind, calibration, rate, len(examples), seed, detector.warnings)
     return Model(info, detector, image_folds, calibration.scorer)
-
-
-def calibrate(
-    detector: Detector,
-    examples: Sequence[Example],
-    classes: Sequence[str],
-    known: Array | None,
-    seed: int,
-    progress: Progress,
-) -> Calibration:
-    """Measure each class and fit the scorer. Each image is seen as an audit sees it: out of fold.
-
-    `known` marks the classes that a pretrained detector has.
-    """
-
-    def views(step: str) -> Iterator[tuple[View, Example]]:
-        for example in progress.over(examples, step):
-            yield detector.view(example.image, example.fold), example
-
-    detections_and_targets = []
-    confident = []
-    for view, example in views("Measuring quality"):
-        detections_and_targets.append((view.detections, example.labelling.targets))
-        confident.append(confident_detections(view))
-    quality = class_quality(detections_and_targets, classes, known=known)
-    checked = np.flatnonzero([class_.checked for class_ in quality])
-    if not len(checked):
-        raise DatasetError(
-            "The detector finds no class where its labels are. They may not lie on their objects (other "
-            "images, other units), or be too few. `boxaudit describe` runs the checks that need no model."
-        )
-
-    targets_and_sizes = [(example.labelling.targets, example.image.size_wh) for example in examples]
-    population, class_statistics = survey(targets_and_sizes, confident, quality)
-    images = ((view, example.labelling.judging(checked), example.fold) for view, example in views("Calibrating"))
-    synthetic_errors = plant_and_tabulate(images, len(examples), population, class_statistics, seed)
-    label_trees, unmatched_trees, error_rate = learn(synthetic_errors, folds.FOLDS, seed)
-    return Calibration(quality, Scorer(class_statistics, label_trees, unmatched_trees), error_rate)
 
 
 def bounded_sample(class_counts: Array, limit: int, seed: int) -> Array:
@@ -171,7 +135,16 @@ def bounded_sample(class_counts: Array, limit: int, seed: int) -> Array:
     return np.sort(order[drawn])
 
 
-def _info(kind: str, calibration: Calibration, images: int, seed: int, warnings: Sequence[str]) -> ModelInfo:
+def _choose_canvas(examples: Sequence[Example]) -> Canvas:
+    targets = [example.labelling.targets for example in examples]
+    object_areas = np.concatenate([geometry.area(image_targets.xyxy) for image_targets in targets])
+    image_areas = np.repeat([np.prod(example.image.size_wh) for example in examples], list(map(len, targets)))
+    return Canvas.choose(np.sqrt(object_areas), np.sqrt(image_areas))
+
+
+def _info(
+    kind: str, calibration: Calibration, rate: float, images: int, seed: int, warnings: Sequence[str]
+) -> ModelInfo:
     return ModelInfo(
         detector=kind,
         classes=calibration.quality,
@@ -179,7 +152,7 @@ def _info(kind: str, calibration: Calibration, images: int, seed: int, warnings:
         images=images,
         seed=seed,
         warnings=tuple(warnings),
-        error_rate=calibration.error_rate,
+        error_rate=rate,
     )
 
 

@@ -15,13 +15,15 @@ from boxaudit_core.records.schemas import ModelInfoSchema
 from boxaudit_core.runtime.hashing import digest, digest_of
 from boxaudit_core.runtime.storage import read_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 WEIGHTS = "detector.safetensors"
 SCORER = "scorer.json"
 IMAGES = "images.json"
 THUMBNAILS = "thumbnails.safetensors"
-FILES = (DESCRIPTION, WEIGHTS, SCORER, IMAGES, THUMBNAILS)
+# Since format 2.
+EXEMPLARS = "exemplars.safetensors"
+FILES = (DESCRIPTION, WEIGHTS, SCORER, IMAGES, THUMBNAILS, EXEMPLARS)
 
 
 def read_description(folder: Path) -> tuple[ModelInfo, dict[str, Any]]:
@@ -48,8 +50,19 @@ def require_free(folder: Path) -> None:
         )
 
 
+def format_of(folder: Path) -> int:
+    _, description = read_description(folder)
+    return description["format_version"]
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files that a model of this one's format consists of."""
+    has_exemplars = format_of(folder) >= 2
+    return [folder / name for name in FILES if has_exemplars or name != EXEMPLARS]
+
+
 def model_digest(folder: Path) -> str:
-    return _digest(folder / name for name in FILES)
+    return _digest(model_files(folder))
 
 
 def identity(*inputs: object) -> str:

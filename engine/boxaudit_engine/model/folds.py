@@ -1,6 +1,5 @@
 """Cross-validation folds. The head of fold k trains on the other folds, and judges the images of fold k."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,6 +9,7 @@ from boxaudit_core.duplicates.fingerprints import Fingerprint, fingerprint
 from boxaudit_core.duplicates.index import DuplicateIndex
 from boxaudit_core.errors import DatasetError
 from boxaudit_core.geometry import Array
+from boxaudit_core.statistics.runs import natural_order
 from boxaudit_core.statistics.splitting import stratified_group_split
 
 FOLDS = 3
@@ -73,15 +73,10 @@ def assign(
 def _cut_largest_group(groups: Array, fingerprints: Sequence[Fingerprint], pattern: str | None) -> Array:
     """Cut one long video, or a fixed camera's images, into a run of neighbouring frames for each fold."""
     members = np.flatnonzero(groups == np.bincount(groups).argmax()).tolist()
-    members.sort(key=lambda index: _natural_order(fingerprints[index].name))
+    members.sort(key=lambda index: natural_order(fingerprints[index].name))
     cut = groups.copy()
     for run in np.array_split(np.array(members), FOLDS):
         cut[run] = run[:1]
     # Copies of one frame must still stay together, so each follows the first of them.
     first_copy = DuplicateIndex(fingerprints, pattern, copies_only=True).groups()
     return cut[first_copy]
-
-
-def _natural_order(name: str) -> str:
-    """A sort key under which frame9 comes before frame10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)

@@ -16,9 +16,11 @@ from boxaudit_core.runtime.storage import replacing_folder
 from boxaudit_engine.cache import DiskCache
 from boxaudit_engine.detectors.kinds import stored_detector
 from boxaudit_engine.evidence import Detector
+from boxaudit_engine.exemplars.index import ExemplarIndex
 from boxaudit_engine.methods.calibrated.scorer import Scorer
 from boxaudit_engine.model.folder import (
     DESCRIPTION,
+    EXEMPLARS,
     FORMAT_VERSION,
     IMAGES,
     SCORER,
@@ -26,6 +28,7 @@ from boxaudit_engine.model.folder import (
     WEIGHTS,
     identity,
     model_digest,
+    model_files,
     read_description,
     require_free,
 )
@@ -52,6 +55,8 @@ class Model:
             (draft / DESCRIPTION).write_text(json.dumps(description, indent=1))
             (draft / SCORER).write_text(json.dumps(self.scorer.to_json()))
             (draft / WEIGHTS).write_bytes(save(self.detector.weights()))
+            exemplars = self.scorer.exemplars
+            (draft / EXEMPLARS).write_bytes(save(exemplars.to_arrays() if exemplars else {}))
             _save_folds(self.folds, draft)
 
     @classmethod
@@ -63,13 +68,19 @@ class Model:
             folds = _load_folds(folder, description["group_by"])
             detector = stored_detector(info.detector, description, load_file(folder / WEIGHTS), classes, cache)
             if info.calibrated:
-                scorer = Scorer.from_json(json.loads((folder / SCORER).read_bytes()))
+                scorer = Scorer.from_json(json.loads((folder / SCORER).read_bytes()), _load_exemplars(folder))
             else:
                 scorer = Scorer.uncalibrated(len(classes))
             info = replace(info, identity=identity(model_digest(folder)))
         except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
             raise ModelError(f"The model in {folder} is damaged: {error}") from error
         return cls(info, detector, folds, scorer)
+
+
+def _load_exemplars(folder: Path) -> ExemplarIndex | None:
+    file = folder / EXEMPLARS
+    arrays = load_file(file) if file in model_files(folder) else {}
+    return ExemplarIndex.from_arrays(arrays) if arrays else None
 
 
 def _save_folds(folds: Folds, folder: Path) -> None:

@@ -49,7 +49,7 @@ def random_crop(maps: Maps, labels: TrainingTargets, rng: np.random.Generator) -
         x1, y1 = origin_xy * per_cell
         x2, y2 = (origin_xy + size_wh) * per_cell
         cropped_maps[level] = values[y1:y2, x1:x2]
-    return cropped_maps, _crop_labels(labels, origin_xy * CELL, size_wh * CELL)
+    return cropped_maps, crop_labels(labels, origin_xy * CELL, size_wh * CELL)
 
 
 def _choose_crop(grid_wh: Array, boxes: Array, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -70,8 +70,8 @@ def _choose_crop(grid_wh: Array, boxes: Array, rng: np.random.Generator) -> tupl
     return np.clip(origin_xy, 0, grid_wh - size_wh), size_wh
 
 
-def _crop_labels(labels: TrainingTargets, origin_xy: Array, size_wh: Array) -> TrainingTargets:
-    """The crop's origin and size are in pixels."""
+def crop_labels(labels: TrainingTargets, origin_xy: Array, size_wh: Array) -> TrainingTargets:
+    """The labels in a crop's coordinates. Its origin and size are in canvas pixels."""
 
     def crop(xyxy: Array) -> tuple[Array, Array]:
         """The boxes in the crop's coordinates, and the visible share of each."""

@@ -24,6 +24,7 @@ EPOCHS = 6
 MAX_OBJECTS_SEEN = 30_000
 MIN_STEPS = 400
 MAX_STEPS = 4000
+FINE_TUNING_SHARE = 0.5
 # Gradients are accumulated over this many steps.
 STEPS_PER_UPDATE = 4
 # The learning rate rises linearly over this share of the steps. It then holds, and at the end falls linearly to
@@ -49,23 +50,31 @@ CROWD_INSIDE = 0.5
 REGRESSION_IOU = 0.35
 
 
-def step_count(labels_by_image: Sequence[TrainingTargets]) -> int:
+def step_count(labels_by_image: Sequence[TrainingTargets], fine_tuning: bool = False) -> int:
     steps = min(EPOCHS * len(labels_by_image), MAX_OBJECTS_SEEN / _mean_object_count(labels_by_image))
-    return int(np.clip(steps, MIN_STEPS, MAX_STEPS))
+    steps = np.clip(steps, MIN_STEPS, MAX_STEPS)
+    return int(steps * FINE_TUNING_SHARE if fine_tuning else steps)
 
 
 def train(
-    head: Head, maps_of: Callable[[int], Maps], labels_by_image: Sequence[TrainingTargets], seed: Sequence[int]
+    head: Head,
+    maps_of: Callable[[int], Maps],
+    labels_by_image: Sequence[TrainingTargets],
+    seed: Sequence[int],
+    fine_tuning: bool = False,
 ) -> Iterator[None]:
-    """Train `head` in place, yielding after each step. `maps_of` takes an index into `labels_by_image`."""
+    """Train `head` in place, yielding after each step. `maps_of` takes an index into `labels_by_image`.
+
+    With `fine_tuning`, training is shorter, and the labels are taken to be pseudo-labelled already.
+    """
     rng = np.random.default_rng(seed)
     optimiser = Optimiser(head)
     image_count = len(labels_by_image)
-    steps = step_count(labels_by_image)
+    steps = step_count(labels_by_image, fine_tuning)
     mean_objects = _mean_object_count(labels_by_image)
 
     for step, image in enumerate(_image_order(image_count, steps, rng)):
-        if step == int(PSEUDO_LABELS_FROM * steps):
+        if step == int(PSEUDO_LABELS_FROM * steps) and not fine_tuning:
             views = (FittedView(head, maps_of(index)) for index in range(image_count))
             labels_by_image = pseudo_label(views, labels_by_image)
 

@@ -14,10 +14,10 @@ from boxaudit_engine.detectors.fitted import objective
 from boxaudit_engine.detectors.fitted.network import EDGE_UNIT, Head, RoIOutputs, refine
 from boxaudit_engine.detectors.recent import RecentResults
 from boxaudit_engine.detectors.two_stage import TwoStageView
-from boxaudit_engine.evidence import RoIPredictions, SecondStage, Targets
+from boxaudit_engine.evidence import RoIPredictions, SecondStage, Targets, View
 
-# A proposal can become a detection from this objectness.
-MIN_OBJECTNESS = 0.05
+# A very large canvas may hold more objects, so it gets a proposal for each of this many anchors.
+ANCHORS_PER_PROPOSAL = 16
 
 
 class _RoIPass(NamedTuple):
@@ -29,8 +29,11 @@ class _RoIPass(NamedTuple):
 
 
 class FittedView(TwoStageView):
+    # A proposal can become a detection from this objectness.
+    min_objectness = 0.05
+
     @torch.no_grad()
-    def __init__(self, head: Head, maps: Maps, size_wh: Size | None = None) -> None:
+    def __init__(self, head: Head, maps: Maps, size_wh: Size | None = None, closer: View | None = None) -> None:
         """`size_wh` is the image's size. Without it, all boxes are on the canvas."""
         features = head.first_stage(maps)
         size_wh = size_wh or features.canvas_wh
@@ -39,11 +42,14 @@ class FittedView(TwoStageView):
         self._canvas_scale = np.tile(np.divide(features.canvas_wh, size_wh), 2)
         self._passes = RecentResults[_RoIPass]()
         self.nbytes = features.coarse.nbytes + features.middle.nbytes + features.fine.nbytes
+        self.nbytes += closer.nbytes if closer else 0
+        self.closer = closer
+        self.pre_nms_proposals = max(self.pre_nms_proposals, len(features.anchors_xy) // ANCHORS_PER_PROPOSAL)
         super().__init__(
             size_wh,
             proposals=self._in_pixels(features.proposals()),
             objectness=to_array(features.objectness_logits.sigmoid()),
-            min_objectness=MIN_OBJECTNESS,
+            min_objectness=self.min_objectness,
         )
 
     def read(self, xyxy: Array) -> RoIPredictions:
@@ -101,3 +107,10 @@ class FittedView(TwoStageView):
 
     def _in_pixels(self, boxes: Tensor) -> Array:
         return to_array(boxes) / self._canvas_scale
+
+
+class CloserView(FittedView):
+    """The view on a larger canvas than the head trained on. It keeps fainter detections, for the exemplars to judge."""
+
+    min_objectness = 0.01
+    min_foreground = 0.002

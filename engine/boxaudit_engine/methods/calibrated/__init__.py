@@ -1,1 +1,1 @@
-"""The default method: trees that learn, from errors planted in the dataset itself, what its errors look like."""
+"""The default method. `scorer.py` lists its steps for one image, and `model/calibrating.py` those of fitting it."""

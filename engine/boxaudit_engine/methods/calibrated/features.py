@@ -1,7 +1,9 @@
-"""The evidence about each label and each unlabelled detection, as named columns of numbers.
+"""The evidence about each label and each unmatched detection of one image, as named columns of numbers.
 
-Planted and given labels pass through the same code, so the trees can learn only from what differs
-in the evidence. Shapes: L labels, D detections, U detections that no label claims.
+Synthetic and given labels pass through the same code, so the trees can learn only from what differs in the evidence.
+Stored trees ask for their columns by name, so a column's name and meaning never change.
+
+Shapes: L labels, D detections, U detections that no label is matched to, C classes.
 """
 
 from collections.abc import Sequence
@@ -9,256 +11,144 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, area, around, best_match, inside, iou, match_once, paired_iou, sizes
+from boxaudit_core.geometry import Array, iou, match_once
 from boxaudit_engine.evidence import RoIPredictions, Targets, View
+from boxaudit_engine.exemplars.index import ExemplarIndex, Votes
+from boxaudit_engine.methods.calibrated import columns
+from boxaudit_engine.methods.calibrated.class_statistics import ClassStatistics
+from boxaudit_engine.methods.calibrated.columns import Columns
 
-Columns = dict[str, Array]
-CLAIM_IOU = 0.5
-# Two labels are on one object if the model moves them to boxes that overlap this much.
-TWIN_IOU = 0.7
+# A label can be matched to a detection from this overlap.
+MATCH_IOU = 0.5
 
 
 @dataclass(frozen=True)
-class ClassFacts:
-    """For each class: its share of the labels, its AP, the share of its objects that seem to have no
-    label, and the mean and deviation of its log size and log aspect."""
+class Unmatched:
+    """The detections of one view that no label is matched to."""
 
-    share: Array
-    ap: Array
-    unlabelled: Array
-    shape_mean: Array
-    shape_deviation: Array
-
-    @classmethod
-    def unknown(cls, classes: int) -> "ClassFacts":
-        nothing = np.zeros(classes)
-        return cls(nothing, nothing, nothing, np.zeros((classes, 2)), np.ones((classes, 2)))
-
-    def columns(self, xyxy: Array, classes: Array, size_wh: tuple[int, int]) -> Columns:
-        own = shape(xyxy, size_wh)
-        odd = (own - self.shape_mean[classes]) / self.shape_deviation[classes]
-        return {
-            "size": own[:, 0],
-            "odd_size": odd[:, 0],
-            "odd_aspect": np.abs(odd[:, 1]),
-            "class_share": self.share[classes],
-            "class_ap": self.ap[classes],
-        }
-
-
-def shape(xyxy: Array, size_wh: tuple[int, int]) -> Array:
-    w, h = np.log(np.maximum(sizes(xyxy), 0.5)).T
-    return np.column_stack([(w + h - np.log(np.prod(size_wh))) / 2, w - h])
+    # (U,) indices into the view's detections.
+    indices: Array
+    detections: RoIPredictions
+    columns: Columns
+    # (U, C) from the detector and the exemplars together, given that there is an object.
+    class_probabilities: Array
 
 
 @dataclass(frozen=True)
 class BoxFeatures:
     labels: Columns
-    unclaimed: Columns
-    # The model's reading of each label as given, and of the object that the label leads it to.
-    given: RoIPredictions
-    settled: RoIPredictions
-    # (U,) indices into the view's detections.
-    detections: Array
+    # The second stage's outputs on each label as it was drawn, and after two steps of box regression.
+    as_labelled: RoIPredictions
+    refined: RoIPredictions
+    # (L, C) from the detector and the exemplars together, given that there is an object.
+    class_probabilities: Array
     # (L,) another label on the same object, or -1.
     twin: Array
     # (L, 2) two detections that the label might be drawn around, or -1.
     pair: Array
+    unmatched: Unmatched
 
 
-def gather(view: View, targets: Targets, facts: ClassFacts) -> BoxFeatures:
-    return _clues(view, targets, *_followed(view, targets.xyxy), facts)
+@dataclass(frozen=True)
+class _Trajectories:
+    """Where box regression takes each label: the outputs on the label, after one step, and after two."""
+
+    as_labelled: RoIPredictions
+    halfway: RoIPredictions
+    refined: RoIPredictions
+    votes: Votes | None
+
+    def __getitem__(self, rows: Array) -> "_Trajectories":
+        votes = None if self.votes is None else self.votes[rows]
+        return _Trajectories(self.as_labelled[rows], self.halfway[rows], self.refined[rows], votes)
 
 
-def gather_all(view: View, labellings: Sequence[Targets], facts: ClassFacts) -> list[BoxFeatures]:
-    """For several labellings of one image. A box that they share is read once."""
-    boxes, rows = np.unique(Targets.joined(labellings).xyxy, axis=0, return_inverse=True)
-    given, moved, settled = _followed(view, boxes)
-    own_rows = np.split(rows.ravel(), np.cumsum([len(targets) for targets in labellings])[:-1])
-    return [
-        _clues(view, targets, given[own], moved[own], settled[own], facts)
-        for targets, own in zip(labellings, own_rows, strict=True)
-    ]
+class FeatureExtractor:
+    """Extracts features from one view, for any labels."""
 
+    def __init__(self, view: View, fold: int, statistics: ClassStatistics, exemplars: ExemplarIndex | None) -> None:
+        self._view = view
+        self._fold = fold
+        self._statistics = statistics
+        self._exemplars = exemplars
+        self._detection_votes: Votes | None = self._vote(view.detections)
 
-def _followed(view: View, xyxy: Array) -> tuple[RoIPredictions, RoIPredictions, RoIPredictions]:
-    given = view.read(xyxy)
-    return given, (moved := view.read(given.refined)), view.read(moved.refined)
+    def extract(self, targets: Targets) -> BoxFeatures:
+        return self._features(targets, self._follow(targets.xyxy))
 
+    def extract_many(self, labellings: Sequence[Targets]) -> list[BoxFeatures]:
+        """For several labellings of the image. A box that they share goes through the detector once."""
+        boxes, rows = np.unique(Targets.joined(labellings).xyxy, axis=0, return_inverse=True)
+        trajectories = self._follow(boxes)
+        ends = np.cumsum([len(targets) for targets in labellings])
+        return [
+            self._features(targets, trajectories[own_rows])
+            for targets, own_rows in zip(labellings, np.split(rows.ravel(), ends[:-1]), strict=True)
+        ]
 
-def _clues(
-    view: View,
-    targets: Targets,
-    given: RoIPredictions,
-    moved: RoIPredictions,
-    settled: RoIPredictions,
-    facts: ClassFacts,
-) -> BoxFeatures:
-    found = view.detections
-    overlap = iou(targets.xyxy, found.xyxy)
-    # A label claims the likeliest object near it, and no more than one: a second in the same place may be missing.
-    claim = match_once(overlap * (overlap >= CLAIM_IOU) * (0.2 + found.confidence), 1e-9)
-    unclaimed = np.flatnonzero(~_claimed(claim, len(found))[:-1])
-    neighbours, twin = _neighbour_columns(targets, settled)
-    contents, pair = _content_columns(targets, found, claim)
-    labels = {
-        **_reading_columns(targets, given, moved, settled),
-        **_detection_columns(targets, found, overlap, claim),
-        **neighbours,
-        **_likeness_columns(given, targets.classes, targets, settled),
-        **contents,
-        **facts.columns(targets.xyxy, targets.classes, view.size_wh),
-        "objectness": view.objectness(targets.xyxy),
-    }
-    spare = found[unclaimed]
-    others = _unclaimed_columns(found, unclaimed, targets, settled, overlap, claim) | {
-        "objectness": view.objectness(spare.xyxy),
-        **_likeness_columns(spare, spare.classes, targets, settled),
-        **facts.columns(spare.xyxy, spare.classes, view.size_wh),
-    }
-    return BoxFeatures(labels, others, given, settled, unclaimed, twin, pair)
+    def unmatched(self, targets: Targets, refined: RoIPredictions) -> Unmatched:
+        """The detections that these labels leave unmatched. `refined` is where box regression takes the labels."""
+        return self._unmatched(targets, refined, self._match(targets))
 
+    def _follow(self, xyxy: Array) -> _Trajectories:
+        as_labelled = self._view.read(xyxy)
+        halfway = self._view.read(as_labelled.refined)
+        refined = self._view.read(halfway.refined)
+        return _Trajectories(as_labelled, halfway, refined, self._vote(as_labelled))
 
-def _claimed(claim: Array, detections: int) -> Array:
-    """For each detection, whether a label claims it. One more entry, for the index -1, is False."""
-    return np.append(np.bincount(claim[claim >= 0], minlength=detections) > 0, False)
+    def _vote(self, boxes: RoIPredictions) -> Votes | None:
+        return self._exemplars.vote(boxes.appearance, self._fold) if self._exemplars else None
 
+    def _match(self, targets: Targets) -> Array:
+        """(L,) each label's detection, or -1. A label takes only one: a second object in its place may be missing."""
+        detections = self._view.detections
+        overlap = iou(targets.xyxy, detections.xyxy)
+        return match_once(overlap * (overlap >= MATCH_IOU) * (0.2 + detections.confidence), 1e-9)
 
-def _at(values: Array, index: Array) -> Array:
-    """`values[index]`, and 0 where the index is -1."""
-    return np.concatenate([values, np.zeros((1, *values.shape[1:]))])[index]
+    def _features(self, targets: Targets, trajectories: _Trajectories) -> BoxFeatures:
+        view = self._view
+        as_labelled = trajectories.as_labelled
+        refined = trajectories.refined
+        match = self._match(targets)
+        neighbour_columns, twin = columns.neighbouring_labels(targets, refined)
+        content_columns, pair = columns.objects_within(targets, view.detections, match)
+        label_columns = {
+            **columns.regression(targets, as_labelled, trajectories.halfway, refined),
+            **columns.nearby_detections(targets, view.detections, match),
+            **neighbour_columns,
+            **columns.similarity_within_image(as_labelled, targets.classes, targets, refined),
+            **content_columns,
+            **self._statistics.columns(targets.xyxy, targets.classes, view.size_wh),
+            "objectness": view.objectness(targets.xyxy),
+        }
+        head_probabilities = (as_labelled.probabilities + refined.probabilities)[:, :-1]
+        votes = None if trajectories.votes is None else trajectories.votes.abstaining(targets.classes)
+        class_probabilities = columns.combined_class_probabilities(head_probabilities, votes)
+        label_columns |= columns.class_margins(class_probabilities, targets.classes, as_labelled.appearance)
+        if votes is not None:
+            label_columns |= columns.exemplar_votes(votes, targets.classes)
+        return BoxFeatures(
+            labels=label_columns,
+            as_labelled=as_labelled,
+            refined=refined,
+            class_probabilities=class_probabilities,
+            twin=twin,
+            pair=pair,
+            unmatched=self._unmatched(targets, refined, match),
+        )
 
-
-def _highest(matrix: Array) -> Array:
-    return matrix.max(1, initial=0)
-
-
-def _agreement(readings: RoIPredictions, classes: Array) -> Array:
-    """The probability of the class, given that there is an object."""
-    objects = readings.probabilities[:, :-1]
-    return objects[np.arange(len(classes)), classes] / np.maximum(objects.sum(1), 1e-12)
-
-
-def _reading_columns(
-    targets: Targets, given: RoIPredictions, moved: RoIPredictions, settled: RoIPredictions
-) -> Columns:
-    offsets = np.abs(targets.xyxy - settled.refined) / np.tile(sizes(settled.refined), 2)
-    surprise = offsets / settled.spread
-    return {
-        "agreement": _agreement(given, targets.classes),
-        "settled_agreement": _agreement(settled, targets.classes),
-        "top_agreement": _agreement(settled, settled.classes),
-        "foreground": given.foreground,
-        "moved_foreground": moved.foreground,
-        "settled_foreground": settled.foreground,
-        "fit": given.predicted_iou,
-        "settled_fit": settled.predicted_iou,
-        "fit_gain": settled.predicted_iou - given.predicted_iou,
-        "moved_iou": paired_iou(targets.xyxy, given.refined),
-        "settled_iou": paired_iou(targets.xyxy, settled.refined),
-        "steadiness": paired_iou(moved.xyxy, settled.refined),
-        "growth": np.log(area(settled.refined) / np.maximum(area(targets.xyxy), 1e-6)),
-        "largest_offset": offsets.max(1),
-        "second_offset": np.sort(offsets, axis=1)[:, 2],
-        "largest_surprise": surprise.max(1),
-        "mean_surprise": surprise.mean(1),
-        "spread": settled.spread.mean(1),
-        "given_spread": given.spread.mean(1),
-    }
-
-
-def _detection_columns(targets: Targets, found: RoIPredictions, overlap: Array, claim: Array) -> Columns:
-    nearest, support = best_match(overlap * found.confidence)
-    rows, mass = np.arange(len(targets)), found.probabilities[:, :-1] * found.confidence[:, None] ** 2
-    elsewhere = (overlap < 0.3) @ mass
-    return {
-        "claim_iou": paired_iou(targets.xyxy, _at(found.xyxy, claim)),
-        "claim_confidence": _at(found.confidence, claim),
-        "support": support,
-        "nearest_iou": paired_iou(targets.xyxy, _at(found.xyxy, nearest)),
-        "nearest_is_anothers": _claimed(claim, len(found))[nearest] & (nearest != claim),
-        # Of what the model sees in the rest of the image, the share that is of this class.
-        "scene_agreement": elsewhere[rows, targets.classes] / (elsewhere.sum(1) + 0.1),
-        "scene_objects": elsewhere.sum(1),
-    }
-
-
-def _neighbour_columns(targets: Targets, settled: RoIPredictions) -> tuple[Columns, Array]:
-    others = ~np.eye(len(targets), dtype=bool)
-    overlap = iou(targets.xyxy, targets.xyxy) * others
-    twin, shared = best_match(iou(settled.refined, settled.refined) * others)
-    own = paired_iou(targets.xyxy, settled.refined) * (0.5 + _agreement(settled, targets.classes))
-    columns = {
-        "label_iou": _highest(overlap),
-        "same_class_iou": _highest(overlap * (targets.classes[:, None] == targets.classes)),
-        "holds_label": _highest(inside(targets.xyxy, targets.xyxy).T * others),
-        "twin_iou": shared,
-        "twin_lead": np.where(shared >= TWIN_IOU, _at(own, twin) - own, -1),
-        "taken_iou": _highest(iou(settled.refined, targets.xyxy) * others),
-    }
-    return columns, np.where(shared >= TWIN_IOU, twin, -1)
-
-
-def _likeness_columns(boxes: RoIPredictions, classes: Array, targets: Targets, labelled: RoIPredictions) -> Columns:
-    """How much each box looks like the labelled objects elsewhere in its image."""
-    apart = iou(boxes.xyxy, targets.xyxy) < 0.2
-    likeness = (boxes.appearance @ labelled.appearance.T) * apart * (labelled.foreground > 0.1)
-    same = classes[:, None] == targets.classes
-    nearest, like_own = best_match(likeness * same)
-    ratio = np.log(np.maximum(area(boxes.xyxy), 1) / np.maximum(_at(area(targets.xyxy), nearest), 1))
-    return {
-        "like_own_class": like_own,
-        "like_other_class": _highest(likeness * ~same),
-        "size_to_likest": np.where(like_own > 0, ratio, np.nan),
-    }
-
-
-def _content_columns(targets: Targets, found: RoIPredictions, claim: Array) -> tuple[Columns, Array]:
-    """The two objects within each label whose joint box it fits best, leaving out those that others claim."""
-    held = (inside(found.xyxy, targets.xyxy).T > 0.7) & (iou(targets.xyxy, found.xyxy) > 0.1)
-    held &= ~_claimed(claim, len(found))[:-1] | (np.arange(len(found)) == claim[:, None])
-    pair, values = np.full((len(targets), 2), -1), np.zeros((len(targets), 2))
-    for row in np.flatnonzero(held.sum(1) >= 2):
-        members = np.flatnonzero(held[row])
-        boxes, confidence = found.xyxy[members], found.confidence[members]
-        fit = paired_iou(around(boxes[:, None], boxes[None]), targets.xyxy[row])
-        within = inside(boxes, boxes)
-        weaker = np.minimum(confidence[:, None], confidence) * (np.maximum(within, within.T) < 0.7)
-        best = np.unravel_index((fit**3 * weaker).argmax(), fit.shape)
-        if weaker[best]:
-            pair[row], values[row] = members[list(best)], (fit[best], weaker[best])
-    return {"pair_iou": values[:, 0], "pair_confidence": values[:, 1]}, pair
-
-
-def _unclaimed_columns(
-    found: RoIPredictions, unclaimed: Array, targets: Targets, settled: RoIPredictions, overlap: Array, claim: Array
-) -> Columns:
-    spare, to_labels = found[unclaimed], overlap.T[unclaimed]
-    stronger = found.confidence > spare.confidence[:, None]
-    within = inside(spare.xyxy, targets.xyxy)
-    # How badly each label fits the object that it claims. One that fits badly may be meant for this one.
-    loose = 1 - paired_iou(targets.xyxy, _at(found.xyxy, claim))
-    return {
-        "confidence": spare.confidence,
-        "foreground": spare.foreground,
-        "fit": spare.predicted_iou,
-        "top_agreement": _agreement(spare, spare.classes),
-        "spread": spare.spread.mean(1),
-        "steadiness": paired_iou(spare.xyxy, spare.refined),
-        "label_iou": _highest(to_labels),
-        "settled_iou": _highest(iou(spare.xyxy, settled.refined)),
-        "loose_iou": _highest(to_labels * loose),
-        "within_loose": _highest(within * loose * (to_labels > 0.1)),
-        "within_label": _highest(within * (to_labels > 0.05)),
-        "holds_labels": (inside(targets.xyxy, spare.xyxy).T * (to_labels > 0.05)).sum(1),
-        "stronger_iou": _highest(iou(spare.xyxy, found.xyxy) * stronger),
-        "within_stronger": _highest(inside(spare.xyxy, found.xyxy) * stronger),
-        "holds_stronger": _highest(inside(found.xyxy, spare.xyxy).T * stronger),
-    }
-
-
-def apartness(unclaimed: Columns) -> Array:
-    """1 for a detection that is an object of its own, and 0 for one that repeats, or is part of, another."""
-    taken = np.max([unclaimed[name] for name in ("label_iou", "settled_iou", "stronger_iou")], axis=0)
-    part = np.maximum(unclaimed["within_label"], unclaimed["within_stronger"])
-    return np.clip((0.55 - taken) / 0.3, 0, 1) * np.clip((1 - part) / 0.3, 0, 1)
+    def _unmatched(self, targets: Targets, refined: RoIPredictions, match: Array) -> Unmatched:
+        view = self._view
+        indices = np.flatnonzero(~columns.is_matched(match, len(view.detections)))
+        detections = view.detections[indices]
+        votes = None if self._detection_votes is None else self._detection_votes[indices].abstaining(detections.classes)
+        unmatched_columns = {
+            **columns.unmatched_detections(view.detections, indices, targets, refined, match),
+            "objectness": view.objectness(detections.xyxy),
+            **columns.similarity_within_image(detections, detections.classes, targets, refined),
+            **self._statistics.columns(detections.xyxy, detections.classes, view.size_wh),
+        }
+        if votes is not None:
+            unmatched_columns |= columns.exemplar_votes(votes, detections.classes)
+        class_probabilities = columns.combined_class_probabilities(detections.probabilities[:, :-1], votes)
+        return Unmatched(indices, detections, unmatched_columns, class_probabilities)

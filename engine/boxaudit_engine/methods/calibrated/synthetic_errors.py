@@ -1,22 +1,20 @@
-"""Plants errors in the dataset's own labels, and tabulates the clues about planted and given alike."""
+"""Plants errors in copies of the dataset's own labels, and tabulates the features of planted and given alike."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from boxaudit_core.geometry import Array, Size, iou, match_once
 from boxaudit_core.noise import recipes
-from boxaudit_core.records import ClassQuality
 from boxaudit_engine.evidence import RoIPredictions, Rows, Targets, View
-from boxaudit_engine.labelling import MIN_CLASS_LABELS, Labelling
-from boxaudit_engine.methods.calibrated.features import BoxFeatures, ClassFacts, Columns, gather_all, shape
+from boxaudit_engine.labelling import Labelling
+from boxaudit_engine.methods.calibrated.columns import Columns, matrix
+from boxaudit_engine.methods.calibrated.faults import Fault
+from boxaudit_engine.methods.calibrated.features import BoxFeatures, FeatureExtractor
 
-# Finer than the types that users see, because each fault gets a rate of its own: a dataset full of
-# shifted boxes may have no loose ones.
-FAULTS = ("none", "wrong_class", "misplaced", "loose", "merged", "spurious", "doubled")
-_FAULT_OF = {"": "none", "side": "loose", "resize": "loose", "merge": "merged", "double": "doubled"}
-# Only the mix within a fault matters: how common each fault is gets estimated from the given labels.
+# Only the mix within a fault matters: how common each fault really is gets estimated from the given labels.
 RATES: dict[recipes.Recipe, float] = {
     "drop": 0.08,
     "flip": 0.035,
@@ -26,151 +24,187 @@ RATES: dict[recipes.Recipe, float] = {
     "resize": 0.015,
     "merge": 0.04,
     "spawn": 0.05,
-    "double": 0.02,
+    "double": 0.015,
+    "nest": 0.01,
 }
-CONFIDENT, MIN_UNLABELLED = 0.5, 0.002
-# Images are planted on again and again until about this many labels have been seen.
-LABELS_WANTED, MAX_ROUNDS = 25_000, 12
+# The share of plantings in which every label of one class gets the same wrong class.
+STUCK_CLASS_RATE = 0.04
+MAX_SPAWN_RATE = 0.6
+_FAULT_OF_RECIPE = {
+    "": Fault.NONE,
+    "flip": Fault.WRONG_CLASS,
+    "lookalike": Fault.WRONG_CLASS,
+    "stuck": Fault.STUCK_CLASS,
+    "shift": Fault.SHIFTED,
+    "side": Fault.LOOSE,
+    "resize": Fault.LOOSE,
+    "merge": Fault.MERGED,
+    "spawn": Fault.ON_NOTHING,
+    "double": Fault.DOUBLED,
+    "nest": Fault.DOUBLED,
+}
+# Each image is planted on several times, until about this many labels have been seen.
+LABELS_WANTED = 25_000
+MAX_PLANTINGS = 12
+# From this overlap, an unmatched detection is the object whose label was dropped.
+DROPPED_IOU = 0.4
 
 
 @dataclass(frozen=True)
 class Table(Rows):
-    """A row for each label, or for each unclaimed detection, of each image as given and as planted on."""
+    """A row for each label, or for each unmatched detection, of each image as given and after each planting."""
 
-    clues: Array
-    # 0 where nothing was planted.
+    features: Array
+    # What was planted, or 0. For a detection, 1 means that its label was dropped.
     fault: Array
     fold: Array
-    # For a row as given, its own number among such rows. Otherwise that of the row it stands for, or -1.
+    classes: Array
+    is_given: Array
+    # For a given row, its index among the given rows. For another, that of the given row it stands for, or -1.
     origin: Array
-    # The given label that the planted error was made from, or -1.
+    # The given label that a planted error was made from, or -1.
     source: Array
-    given: Array
 
 
 @dataclass(frozen=True)
 class SyntheticErrors:
     labels: Table
-    unclaimed: Table
+    unmatched: Table
     label_columns: list[str]
-    unclaimed_columns: list[str]
+    unmatched_columns: list[str]
 
 
-def confident_detections(view: View) -> RoIPredictions:
-    """Those that both stages believe in. The second alone is often sure of a leaf or a reflection."""
-    found = view.detections
-    return found[np.minimum(found.confidence, view.objectness(found.xyxy)) >= CONFIDENT]
+@dataclass(frozen=True)
+class OutOfFoldImage:
+    view: View
+    extractor: FeatureExtractor
+    labelling: Labelling
+    fold: int
 
 
-def survey(
-    labels: Sequence[tuple[Targets, Size]], detections: Sequence[RoIPredictions], quality: Sequence[ClassQuality]
-) -> tuple[recipes.Population, ClassFacts]:
-    """What the dataset's labels are like, for planting among them and for telling an odd one.
-
-    `detections` holds each image's sure ones.
-    """
-    classes, count = np.concatenate([targets.classes for targets, _ in labels]), len(quality)
-    shares = np.concatenate([targets.xyxy / np.tile(size_wh, 2) for targets, size_wh in labels])
-    shapes = np.concatenate([shape(targets.xyxy, size_wh) for targets, size_wh in labels])
-    members = [
-        shapes[classes == index] if one.labels >= MIN_CLASS_LABELS else shapes for index, one in enumerate(quality)
-    ]
-    facts = ClassFacts(
-        share=np.bincount(classes, minlength=count) / len(classes),
-        ap=np.array([one.ap50 for one in quality]),
-        unlabelled=_unlabelled_share([targets for targets, _ in labels], detections, count),
-        shape_mean=np.array([np.median(own, axis=0) for own in members]),
-        shape_deviation=np.array([own.std(0) + 0.05 for own in members]),
-    )
+def population_of(
+    labels: Sequence[tuple[Targets, Size]], confident: Sequence[RoIPredictions], is_judged: Array
+) -> recipes.Population:
+    """What to draw spurious boxes and wrong classes from. `is_judged` marks the classes that may be planted."""
+    classes = np.concatenate([targets.classes for targets, _ in labels])
+    normalised_xyxy = np.concatenate([targets.xyxy / np.tile(size_wh, 2) for targets, size_wh in labels])
     # Classes look alike to people much as they do to the detector.
-    confusion, checked = np.full((count, count), 1e-3), np.array([one.checked for one in quality])
-    for found in detections:
-        np.add.at(confusion, found.classes, found.probabilities[:, :-1] * found.confidence[:, None])
-    return recipes.Population(shares[checked[classes]], classes[checked[classes]], confusion * checked), facts
-
-
-def _unlabelled_share(labels: Sequence[Targets], detections: Sequence[RoIPredictions], classes: int) -> Array:
-    """By class, the share of sure detections with no label, beyond what the detector's own faults explain.
-
-    It is taken to see things that are not there as often as it fails to see labelled ones.
-    """
-    totals, lonely = np.full((2, classes), 10.0), np.zeros((2, classes))  # ten more, so that a few prove nothing
-    for targets, sure in zip(labels, detections, strict=True):
-        near = iou(sure.xyxy, targets.xyxy) >= 0.3
-        for side, (own, alone) in enumerate([(sure.classes, ~near.any(1)), (targets.classes, ~near.any(0))]):
-            np.add.at(totals[side], own, 1)
-            np.add.at(lonely[side], own, alone)
-    unlabelled, undetected = lonely / totals
-    return np.maximum(unlabelled - undetected, MIN_UNLABELLED)
+    confusion = np.full((len(is_judged), len(is_judged)), 1e-3)
+    for detections in confident:
+        np.add.at(confusion, detections.classes, detections.probabilities[:, :-1] * detections.confidence[:, None])
+    kept = is_judged[classes]
+    return recipes.Population(normalised_xyxy[kept], classes[kept], confusion * is_judged)
 
 
 def plant_and_tabulate(
-    images: Iterable[tuple[View, Labelling, int]],
-    count: int,
-    population: recipes.Population,
-    facts: ClassFacts,
-    seed: int,
+    images: Iterable[OutOfFoldImage], image_count: int, population: recipes.Population, seed: int
 ) -> SyntheticErrors:
-    """`images` gives, for `count` images, the out-of-fold view, the labels and the fold."""
     rng = np.random.default_rng(seed)
-    rounds = min(-(-LABELS_WANTED // len(population.classes)), MAX_ROUNDS)
-    typical = len(population.classes) / count
-    labels: list[Table] = []
-    unclaimed: list[Table] = []
-    labels_seen = unclaimed_seen = 0
-    for view, labelling, fold in images:
-        given, found = labelling.targets, view.detections
-        # Stray boxes turn up on images with few objects as well, and not only in proportion to the objects.
-        rates = dict(RATES)
-        rates["spawn"] = min(RATES["spawn"] * (0.25 + 0.75 * typical / max(len(given), 1)), 0.6)
+    plantings_per_image = min(math.ceil(LABELS_WANTED / len(population.classes)), MAX_PLANTINGS)
+    labels_per_image = len(population.classes) / image_count
+    tables = _Tables()
+    for image in images:
+        targets = image.labelling.targets
         plantings = [
-            recipes.plant(given.xyxy, given.classes, view.size_wh, rates, population, rng)
-            for _ in range(rounds if len(given) else 0)
+            _plant(targets, image.view.size_wh, labels_per_image, population, rng)
+            for _ in range(plantings_per_image if len(targets) else 0)
         ]
-        clues, *after = gather_all(view, [given, *(Targets(one.xyxy, one.classes) for one in plantings)], facts)
-        judged = ~labelling.excuses(found.xyxy, found.classes)
-        label_rows = labels_seen + np.arange(len(given))
-        open_rows = clues.detections[judged[clues.detections]]
-        detection_rows = np.full(len(found), -1)
-        detection_rows[open_rows] = unclaimed_seen + np.arange(len(open_rows))
-        labels.append(_table(clues.labels, fold, label_rows))
-        unclaimed.append(_table(clues.unclaimed, fold, detection_rows[clues.detections])[judged[clues.detections]])
-        labels_seen, unclaimed_seen = labels_seen + len(given), unclaimed_seen + len(open_rows)
-
-        for planted, clues in zip(plantings, after, strict=True):
-            fault, origin = _faults(planted, clues), label_rows[planted.source]
-            # A spawned box is wrong whatever the label that drew it is.
-            source = np.where((fault > 0) & (planted.recipes != "spawn"), origin, -1)
-            labels.append(_table(clues.labels, fold, origin, fault, source))
-
-            spare = found[clues.detections]
-            overlap = iou(spare.xyxy, given.xyxy[planted.dropped])
-            dropped = match_once(overlap * (overlap >= 0.4) * (0.2 + spare.confidence[:, None]), 1e-9)
-            source = np.append(label_rows[planted.dropped], -1)[dropped]
-            table = _table(clues.unclaimed, fold, detection_rows[clues.detections], (dropped >= 0).astype(int), source)
-            unclaimed.append(table[judged[clues.detections]])
-    return SyntheticErrors(Table.joined(labels), Table.joined(unclaimed), list(clues.labels), list(clues.unclaimed))
+        tables.add(image, plantings)
+    return tables.joined()
 
 
-def matrix(columns: Columns, names: Sequence[str]) -> Array:
-    return np.array([columns[name] for name in names], dtype=np.float32).T
+def _plant(
+    targets: Targets, size_wh: Size, labels_per_image: float, population: recipes.Population, rng: np.random.Generator
+) -> recipes.Planted:
+    # Stray boxes turn up on images with few objects too, and not only in proportion to the objects.
+    spawn_rate = RATES["spawn"] * (0.25 + 0.75 * labels_per_image / len(targets))
+    rates = dict(RATES)
+    rates["spawn"] = min(spawn_rate, MAX_SPAWN_RATE)
+    planted = recipes.plant(targets.xyxy, targets.classes, size_wh, rates, population, rng)
+    if rng.random() < STUCK_CLASS_RATE:
+        return recipes.with_stuck_class(planted, population, rng)
+    return planted
 
 
-def _table(
-    columns: Columns, fold: int, origin: Array, fault: Array | None = None, source: Array | None = None
-) -> Table:
-    none = np.zeros(len(origin), dtype=np.int64)
-    planted = (none, none - 1) if fault is None or source is None else (fault, source)
+class _Tables:
+    """Collects the rows of both tables, image by image."""
+
+    def __init__(self) -> None:
+        self._labels: list[Table] = []
+        self._unmatched: list[Table] = []
+        self._given_labels = 0
+        self._given_unmatched = 0
+        self._columns: tuple[list[str], list[str]] = [], []
+
+    def add(self, image: OutOfFoldImage, plantings: Sequence[recipes.Planted]) -> None:
+        targets = image.labelling.targets
+        detections = image.view.detections
+        planted_targets = [Targets(planted.xyxy, planted.classes) for planted in plantings]
+        given, *after_planting = image.extractor.extract_many([targets, *planted_targets])
+        self._columns = list(given.labels), list(given.unmatched.columns)
+
+        # Number the given rows. A detection that needs no label, as in a crowd, gets no row at all.
+        needs_label = ~image.labelling.excuses(detections.xyxy, detections.classes)
+        open_detections = given.unmatched.indices[needs_label[given.unmatched.indices]]
+        label_origin = self._given_labels + np.arange(len(targets))
+        detection_origin = np.full(len(detections), -1)
+        detection_origin[open_detections] = self._given_unmatched + np.arange(len(open_detections))
+        self._given_labels += len(targets)
+        self._given_unmatched += len(open_detections)
+
+        def unmatched_rows(features: BoxFeatures) -> Table:
+            unmatched = features.unmatched
+            origin = detection_origin[unmatched.indices]
+            return _given_rows(unmatched.columns, image.fold, unmatched.detections.classes, origin)
+
+        self._labels.append(_given_rows(given.labels, image.fold, targets.classes, label_origin))
+        self._unmatched.append(unmatched_rows(given)[needs_label[given.unmatched.indices]])
+
+        for planted, features in zip(plantings, after_planting, strict=True):
+            fault = _faults(planted, features)
+            origin = label_origin[planted.source]
+            # A spawned box is wrong whether or not the label that it was planted beside is.
+            source = np.where((fault != Fault.NONE) & (planted.recipes != "spawn"), origin, -1)
+            rows = _given_rows(features.labels, image.fold, planted.classes, origin)
+            self._labels.append(_as_planted(rows, fault, source))
+
+            dropped = _dropped_label_of_each(features.unmatched.detections, targets.xyxy[planted.dropped])
+            source = np.append(label_origin[planted.dropped], -1)[dropped]
+            rows = _as_planted(unmatched_rows(features), (dropped >= 0).astype(int), source)
+            self._unmatched.append(rows[needs_label[features.unmatched.indices]])
+
+    def joined(self) -> SyntheticErrors:
+        return SyntheticErrors(Table.joined(self._labels), Table.joined(self._unmatched), *self._columns)
+
+
+def _given_rows(columns: Columns, fold: int, classes: Array, origin: Array) -> Table:
+    count = len(origin)
     return Table(
-        matrix(columns, list(columns)), planted[0], none + fold, origin, planted[1], none == (fault is not None)
+        features=matrix(columns, list(columns)),
+        fault=np.zeros(count, dtype=np.int64),
+        fold=np.full(count, fold),
+        classes=classes,
+        is_given=np.ones(count, dtype=bool),
+        origin=origin,
+        source=np.full(count, -1),
     )
 
 
-def _faults(planted: recipes.Planted, clues: BoxFeatures) -> Array:
-    names = [_FAULT_OF.get(recipe) or recipes.TYPE_OF[recipe] for recipe in planted.recipes.tolist()]
-    fault = np.array([FAULTS.index(name) for name in names], dtype=np.int64)
+def _as_planted(rows: Table, fault: Array, source: Array) -> Table:
+    return replace(rows, fault=fault, source=source, is_given=np.zeros(len(rows), dtype=bool))
+
+
+def _faults(planted: recipes.Planted, features: BoxFeatures) -> Array:
+    fault = np.array([_FAULT_OF_RECIPE[recipe] for recipe in planted.recipes.tolist()], dtype=np.int64)
     # Of two boxes on one object, the one to remove is the one that fits it worse, whichever was planted.
     for copy in np.flatnonzero(planted.recipes == "double"):
-        if clues.twin[copy] == copy - 1 and clues.labels["twin_lead"][copy] < 0:
-            fault[[copy - 1, copy]] = fault[[copy, copy - 1]]
+        original = copy - 1
+        if features.twin[copy] == original and features.labels["twin_lead"][copy] < 0:
+            fault[[original, copy]] = fault[[copy, original]]
     return fault
+
+
+def _dropped_label_of_each(unmatched: RoIPredictions, dropped_xyxy: Array) -> Array:
+    """For each unmatched detection, the dropped label whose object it is, or -1."""
+    overlap = iou(unmatched.xyxy, dropped_xyxy)
+    return match_once(overlap * (overlap >= DROPPED_IOU) * (0.2 + unmatched.confidence[:, None]), 1e-9)

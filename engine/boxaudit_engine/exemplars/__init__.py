@@ -1,0 +1,1 @@
+"""The labels of a dataset as appearance vectors, to compare any box with."""
