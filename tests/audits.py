@@ -2,7 +2,7 @@
 
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit.reports.report import write_report
-from boxaudit_core.records import Loss, ModelInfo, Proposal, Report, Suggestion, Summary
+from boxaudit_core.records import ImageScore, Loss, ModelInfo, Proposal, Report, Suggestion, Summary
 
 
 def proposal(sample, position, category=None, xyxy=None, parts=(), score=0.9):
@@ -35,22 +35,34 @@ def proposal(sample, position, category=None, xyxy=None, parts=(), score=0.9):
     )
 
 
-def audit_with(data, out, make_proposals):
-    """Write an audit of `data` into `out`, with the proposals of `make_proposals(samples)`. Return the dataset."""
-    files = DatasetFiles(data)
-    dataset = files.read()
+def report_with(dataset, proposals):
+    """A calibrated report that checked every image, with the proposals in the order given."""
     summary = Summary(
-        format=dataset.format, images=len(dataset.samples), images_not_checked=0, annotations=0, unchecked_classes=()
+        format=dataset.format,
+        images=len(dataset.samples),
+        images_not_checked=0,
+        annotations=sum(len(sample.labels) for sample in dataset.samples),
+        unchecked_classes=(),
     )
-    report = Report(
+    all_right = {sample.name: 1.0 for sample in dataset.samples}
+    for suspect in proposals:
+        all_right[suspect.image] *= 1 - suspect.score
+    return Report(
         dataset="data",
         method="calibrated",
         summary=summary,
         model=ModelInfo(detector="fitted", classes=(), folds=3, images=0, seed=0, warnings=()),
-        proposals=tuple(make_proposals(dataset.samples)),
+        proposals=tuple(proposals),
         findings=(),
-        images=(),
+        images=tuple(ImageScore(name, round(1 - probability, 6)) for name, probability in all_right.items()),
     )
+
+
+def audit_with(data, out, make_proposals):
+    """Write an audit of `data` into `out`, with the proposals of `make_proposals(samples)`. Return the dataset."""
+    files = DatasetFiles(data)
+    dataset = files.read()
+    report = report_with(dataset, list(make_proposals(dataset.samples)))
     out.mkdir(exist_ok=True)
     write_report(report, dataset, out)
     files.note_in(out, dataset)

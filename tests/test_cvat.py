@@ -180,4 +180,4 @@ def test_a_signed_event_checks_a_job_that_is_handed_in(cvat, embedded, monkeypat
         assert not cvat.issues
         for index, new_issues in ((1, 2), (2, 0)):
             assert send(b"shared") == 200
-            assert log_line(index) == f"Job 7: {new_issues} new issues."
+            assert log_line(index) == f"Job 7: {new_issues} new issues. Suspects that score under 0.5 are not shown."

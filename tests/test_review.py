@@ -126,7 +126,13 @@ def test_review_by_keyboard_reload_apply_and_read_back(page, audit, tmp_path):
         drag(page, (100, 85), (115, 98))
         choose(page, "dog")
         press(page, "s")
+        # The top of a queue is listed whatever its score, until the reviewer sets a lowest one.
+        expect(page.locator("#score")).to_have_text("0.10")
+        expect(page.locator("#tally")).to_contain_text(re.compile(r"may be \d+ to \d+ errors in all.*unconfirmed"))
+        page.fill("[name=score]", "0.3")
+        page.keyboard.press("Enter")
         expect(page.locator("#empty")).to_be_visible()
+        settle(page)
         page.fill("[name=score]", "0")
         page.keyboard.press("Enter")
         expect(page.locator("#score")).to_have_text("0.10")

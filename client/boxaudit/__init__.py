@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from boxaudit_core.records import ModelInfo as ModelInfo
     from boxaudit_core.records import Proposal as Proposal
     from boxaudit_core.records import Report as Report
+    from boxaudit_core.records import Run as Run
     from boxaudit_core.records import Suggestion as Suggestion
     from boxaudit_core.records import Summary as Summary
     from boxaudit_core.records import Thresholds as Thresholds
@@ -73,6 +74,7 @@ _EXPORTS = {
         "ModelInfo",
         "Proposal",
         "Report",
+        "Run",
         "Suggestion",
         "Summary",
         "Thresholds",

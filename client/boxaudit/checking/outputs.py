@@ -6,13 +6,14 @@ Class and file names come from users, so each format escapes whatever it would o
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from boxaudit.checking.verdict import Check
+from boxaudit.reports.shortlist import score_text
 from boxaudit_core.records import Finding, Proposal, Sample, codec
 from boxaudit_core.records.schemas import FindingSchema, ProposalSchema
 from boxaudit_core.runtime.progress import counted, printable
@@ -24,6 +25,7 @@ MAX_ANNOTATIONS = 10
 MAX_SUMMARY_ROWS = 100
 MAX_CELL_CHARACTERS = 400
 _HEADLINES = {"passed": "Passed", "failed": "Failed", "error": "Could not check"}
+_WEAK_HEADING = "Most suspect of each type, though each is more likely right than wrong:"
 _JUNIT_OUTCOMES = {"passed": None, "failed": "failure", "error": "error"}
 
 
@@ -46,6 +48,10 @@ def as_lines(check: Check) -> list[str]:
     lines = [f"  {item.level} {item.title}: {item.where}: {item.message}" for item in items[:MAX_TERMINAL_ROWS]]
     if len(items) > MAX_TERMINAL_ROWS:
         lines.append(f"  and {len(items) - MAX_TERMINAL_ROWS:,} more; --json and --out list them all.")
+    weak_items = _proposal_items(check, check.weak_proposals)
+    if weak_items:
+        lines.append(_WEAK_HEADING)
+        lines += [f"  {item.title}: {item.where}: {item.message}" for item in weak_items]
     lines += _summary_lines(check)
     return [printable(line) for line in lines]
 
@@ -57,6 +63,7 @@ def as_json(check: Check) -> dict[str, Any]:
     document["error_rate"] = None if check.error_rate is None else asdict(check.error_rate)
     document["findings"] = [write_finding(finding) for finding in check.findings]
     document["proposals"] = [write_proposal(proposal) for proposal in check.proposals]
+    document["weak_proposals"] = [write_proposal(proposal) for proposal in check.weak_proposals]
     return document
 
 
@@ -93,7 +100,10 @@ def _add_test_case(suite: Element, group: str, name: str, outcome: str | None, t
 
 
 def as_annotations(check: Check) -> Iterator[str]:
-    """Yield GitHub workflow commands, which annotate the run and the label files."""
+    """Yield GitHub workflow commands, which annotate the run and the label files.
+
+    Weak proposals get none, since a sound batch has them too.
+    """
     items = _items(check)
     if not check.passed:
         items.insert(0, _Item(level="error", title="check", where="", message=" ".join(_summary_lines(check))))
@@ -115,7 +125,7 @@ def _percent_encoded(text: str, special: str) -> str:
 
 
 def as_markdown(check: Check) -> str:
-    """GitHub's step summary: the verdict, and a table of the findings and proposals."""
+    """GitHub's step summary: the verdict, a table of the findings and proposals, and one of the weak proposals."""
     *details, verdict = _summary_lines(check)
     lines = [f"### boxaudit: {_HEADLINES[check.status]}", ""]
     lines += [f"- {_inline_code(line)}" for line in (verdict, *details)]
@@ -128,6 +138,12 @@ def as_markdown(check: Check) -> str:
         lines.append(f"| {item.level} | {item.title} | {_inline_code(item.where)} | {_inline_code(item.message)} |")
     if len(items) > MAX_SUMMARY_ROWS:
         lines += ["", f"And {len(items) - MAX_SUMMARY_ROWS:,} more."]
+
+    weak_items = _proposal_items(check, check.weak_proposals)
+    if weak_items:
+        lines += ["", _WEAK_HEADING, "", "| Kind | Where | What |", "|---|---|---|"]
+    for item in weak_items:
+        lines.append(f"| {item.title} | {_inline_code(item.where)} | {_inline_code(item.message)} |")
     return "\n".join(lines) + "\n"
 
 
@@ -158,11 +174,15 @@ def _summary_lines(check: Check) -> list[str]:
 def _items(check: Check) -> list[_Item]:
     if check.batch is None:
         return []
-    root = check.batch.root
+    items = [_finding_item(finding, check.batch.root) for finding in check.findings]
+    return items + _proposal_items(check, check.proposals)
+
+
+def _proposal_items(check: Check, proposals: Sequence[Proposal]) -> list[_Item]:
+    if check.batch is None:
+        return []
     samples = {sample.name: sample for sample in check.batch.samples}
-    items = [_finding_item(finding, root) for finding in check.findings]
-    items += [_proposal_item(proposal, samples[proposal.image], root) for proposal in check.proposals]
-    return items
+    return [_proposal_item(proposal, samples[proposal.image], check.batch.root) for proposal in proposals]
 
 
 def _finding_item(finding: Finding, root: Path) -> _Item:
@@ -183,7 +203,7 @@ def _proposal_item(proposal: Proposal, sample: Sample, root: Path) -> _Item:
         level="warning",
         title=proposal.type,
         where=_where(proposal.image or sample.file, place),
-        message=f"{proposal.reason} Box at {left:.0f}, {top:.0f}; probability {proposal.score:.2f}.",
+        message=f"{proposal.reason} Box at {left:.0f}, {top:.0f}; probability {score_text(proposal.score)}.",
         file=_path_in_checkout(root, sample.file),
         line=_line_number(place),
     )

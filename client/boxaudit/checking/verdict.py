@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from boxaudit.reports.shortlist import summary_proposals
 from boxaudit_core import defaults, rules
 from boxaudit_core.records import Dataset, Finding, Proposal, Report
 from boxaudit_core.statistics import intervals
@@ -39,6 +40,7 @@ class Check:
         findings: What the rules found, with the errors first.
         proposals: The suspected errors that have a probability of at least 0.5.
         batch: The part of the dataset that was checked.
+        weak_proposals: Those among the first three of each error type that have a probability under 0.5.
     """
 
     status: Status
@@ -52,6 +54,7 @@ class Check:
     findings: tuple[Finding, ...] = ()
     proposals: tuple[Proposal, ...] = ()
     batch: Dataset | None = None
+    weak_proposals: tuple[Proposal, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -92,6 +95,7 @@ def judge(batch: Dataset, findings: Sequence[Finding], report: Report | None, li
     estimate = None
     too_small = False
     proposals: tuple[Proposal, ...] = ()
+    weak_proposals: tuple[Proposal, ...] = ()
     if report is not None and batch.samples:
         _remark_on_coverage(remarks, batch, report)
         estimate = _estimate_error_rate(batch, report)
@@ -104,6 +108,7 @@ def judge(batch: Dataset, findings: Sequence[Finding], report: Report | None, li
         elif estimate.rate > limit:
             remarks.notes.append(f"The error rate may be over the limit of {limit:.1%}, but not surely.")
         proposals = tuple(proposal for proposal in report.proposals if proposal.score >= LIKELY_SCORE)
+        weak_proposals = tuple(proposal for proposal in summary_proposals(report) if proposal.score < LIKELY_SCORE)
 
     return Check(
         status=remarks.status(),
@@ -117,6 +122,7 @@ def judge(batch: Dataset, findings: Sequence[Finding], report: Report | None, li
         findings=tuple(findings),
         proposals=proposals,
         batch=batch,
+        weak_proposals=weak_proposals,
     )
 
 
@@ -135,12 +141,15 @@ def _remark_on_coverage(remarks: _Remarks, batch: Dataset, report: Report) -> No
 
 
 def _estimate_error_rate(batch: Dataset, report: Report) -> intervals.Estimate | None:
-    """Each proposal counts as its probability of an error. A missing label adds as much to the labels too."""
+    """Each proposal counts as its probability of an error.
+
+    A missing label, or one of an unchecked class, is not among the judged labels, so it adds as much to them too.
+    """
     labels = {image: float(count) for image, count in judged_counts(report, batch).items()}
     errors = dict.fromkeys(labels, 0.0)
     for proposal in report.proposals:
         errors[proposal.image] += proposal.score
-        if proposal.position is None:
+        if proposal.position is None or proposal.category in report.summary.unchecked_classes:
             labels[proposal.image] += proposal.score
     return intervals.estimate([(labels[image], errors[image]) for image in labels])
 

@@ -10,14 +10,16 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from boxaudit.reports.report import caveats, errors_first, worth_a_look
-from boxaudit_core.records import ERROR_TYPES, Finding, ModelInfo, Report, Truth
+from boxaudit.reports.report import caveats, errors_first
+from boxaudit.reports.runs import describe_run
+from boxaudit.reports.shortlist import LOW_SCORE, is_low, score_text, summary_proposals
+from boxaudit_core.records import ERROR_TYPES, Finding, ModelInfo, Report, Run, Truth
 from boxaudit_core.runtime.progress import counted, printable
 
 if TYPE_CHECKING:
     from boxaudit.datasets.applying import Applied
 
-MAX_PROPOSALS = 5
+MAX_RUNS = 10
 MAX_CONFUSIONS = 5
 MAX_CHANGES = 50
 # For each list in a dataset's description.
@@ -36,21 +38,45 @@ def show_json(result: dict[str, Any]) -> None:
 def show_report(report: Report, out: Path) -> None:
     summary = report.summary
     lines = [f"Checked {summary.images - summary.images_not_checked:,} images with {summary.annotations:,} labels."]
-    if estimates := report.estimated_errors:
-        by_type = ", ".join(f"{count:,.0f} {error_type}" for error_type, count in estimates.items())
-        lines.append(f"The model's estimate of the errors it can see: {by_type}.")
-
-    top_proposals = worth_a_look(report)[:MAX_PROPOSALS]
-    lines.append("Most suspect:" if top_proposals else "No label stands out as wrong.")
-    for proposal in top_proposals:
-        lines.append(f"  {proposal.score:5.2f}  {proposal.type:<11}  {proposal.image}: {proposal.reason}")
-
+    lines += _error_range_lines(report)
+    lines += _run_lines(report.runs)
+    lines += _queue_lines(report)
     lines.append(_findings_total(report.findings))
     lines += _notes(caveats(report))
     lines.append(f"Report: {out / 'report.html'}")
     if not report.shard:
         lines.append(f"Next: boxaudit review {out}")
     show(lines)
+
+
+def _error_range_lines(report: Report) -> Iterator[str]:
+    ranges = report.error_ranges
+    if ranges is None:
+        return
+    by_type = ", ".join(f"{_span(ranges[error_type], ',')} {error_type}" for error_type in ERROR_TYPES)
+    yield f"There may be {_span(ranges['all'], ',')} errors: {by_type}."
+    yield "No reviewer has confirmed this. The random sample in `boxaudit review` measures the error rate."
+
+
+def _run_lines(runs: Sequence[Run]) -> Iterator[str]:
+    if runs:
+        yield "Runs of the same mistake:"
+    for run in runs[:MAX_RUNS]:
+        yield f"  {describe_run(run)}"
+    if len(runs) > MAX_RUNS:
+        yield f"  and {len(runs) - MAX_RUNS:,} more; the report names them all."
+
+
+def _queue_lines(report: Report) -> Iterator[str]:
+    top_proposals = summary_proposals(report)
+    if not top_proposals:
+        yield "There are no proposals. That does not show that the labels are right."
+        return
+    yield "Most suspect of each type:"
+    for proposal in top_proposals:
+        yield f"  {score_text(proposal.score):>5}  {proposal.type:<11}  {proposal.image}: {proposal.reason}"
+    if any(is_low(proposal.score, report) for proposal in top_proposals):
+        yield f"A score under {LOW_SCORE} is low, but the model underrates kinds of error that are new to it."
 
 
 def show_model(model: ModelInfo, out: Path) -> None:
@@ -79,6 +105,7 @@ def show_description(description: dict[str, Any]) -> None:
             *_class_noise_lines(description["class_noise"]),
             *_slice_lines(description["slices"]),
             *_confusion_lines(description["confusions"]),
+            *_unconfirmed_lines(description),
         ]
     )
 
@@ -144,25 +171,41 @@ def _sample_size_lines(sample_size: dict[str, Any]) -> Iterator[str]:
 def _class_noise_lines(noise: dict[str, Any] | None) -> Iterator[str]:
     if not noise:
         return
-    true_accuracy = noise["true_if_measured"]
-    ending = "is out of reach." if true_accuracy is None else f"is truly {true_accuracy:.3f}."
+
+    def figure(key: str, style: str) -> str | None:
+        """The range, if the share of wrong classes is an audit's estimate. Otherwise the one value."""
+        if noise[f"{key}_range"] is not None:
+            return _span(noise[f"{key}_range"], style)
+        return None if noise[key] is None else format(noise[key], style)
+
+    true_accuracy = figure("true_if_measured", ".3f")
+    ending = "is out of reach." if true_accuracy is None else f"is truly {true_accuracy}."
     yield (
-        f"With {noise['wrong_classes']:.1%} wrong classes, a true accuracy of {noise['accuracy']} measures "
-        f"{noise['measured_if_true']:.3f}; a measured {noise['accuracy']} {ending}"
+        f"With {figure('wrong_classes', '.1%')} wrong classes, a true accuracy of {noise['accuracy']} measures "
+        f"{figure('measured_if_true', '.3f')}; a measured {noise['accuracy']} {ending}"
     )
 
 
 def _slice_lines(slices: list[dict[str, Any]] | None) -> Iterator[str]:
     for attribute, rows in groupby(slices or [], lambda row: row["by"]):
-        yield f"Estimated error rate by {attribute}:"
+        yield f"Possible error rate by {attribute}:"
         for row in islice(rows, MAX_ROWS):
-            yield "  {rate:6.1%} ({low:.1%} to {high:.1%}) of {labels:.0f}: {value}".format(**row)
+            yield f"  {_span(row['rate_range'], '6.1%')} of {row['labels']:,.0f}: {row['value']}"
 
 
 def _confusion_lines(confusions: list[dict[str, Any]] | None) -> Iterator[str]:
     if confusions:
-        pairs = ["{labelled} for {seen} {count:,.0f}".format(**pair) for pair in confusions[:MAX_CONFUSIONS]]
+        pairs = [
+            f"{pair['labelled']} for {pair['seen']} {_span(pair['count_range'], ',')} times"
+            for pair in confusions[:MAX_CONFUSIONS]
+        ]
         yield "Most confused: " + ", ".join(pairs)
+
+
+def _unconfirmed_lines(description: dict[str, Any]) -> Iterator[str]:
+    noise = description["class_noise"] or {}
+    if description["slices"] or description["confusions"] or noise.get("wrong_classes_range"):
+        yield "No reviewer has confirmed these ranges. The random sample in `boxaudit review` measures the error rate."
 
 
 def show_splits(splits: dict[str, Any], out: str | None) -> None:
@@ -248,6 +291,12 @@ def _findings_total(findings: Sequence[Finding]) -> str:
 
 def _notes(notes: Iterable[str]) -> list[str]:
     return [f"Note: {note}" for note in notes]
+
+
+def _span(ends: Sequence[float], style: str) -> str:
+    """Such as "3 to 40". `style` is the format specification of each end."""
+    low, high = ends
+    return f"{low:{style}} to {high:{style}}"
 
 
 def _count_list(counts: Mapping[str, int]) -> str:

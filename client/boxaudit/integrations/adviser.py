@@ -69,6 +69,11 @@ class Adviser:
             return likely
         return not_rejected(likely, read_decisions(self._decisions_file))
 
+    @property
+    def threshold_note(self) -> str:
+        """Goes with every count of proposals, so that a count of 0 is not read as a sign that the labels are right."""
+        return f"Suspects that score under {self._min_score:g} are not shown."
+
     def record(self, dismissed: Sequence[Decision]) -> None:
         """Append the decisions that the file lacks. None is written twice, so one undone in `review` stays undone."""
         file = self._decisions_file

@@ -136,7 +136,7 @@ class JobChecker:
                     new_issues += 1
                 elif _is_dismissed(proposal, issue):
                     self._adviser.record([rejection(proposal, "CVAT")])
-        self._progress.say(f"Job {job_id}: {new_issues} new issues.")
+        self._progress.say(f"Job {job_id}: {new_issues} new issues. {self._adviser.threshold_note}")
 
     def _download_frame(self, job_id: int, frame: int) -> bytes:
         params = {"type": "frame", "number": frame, "quality": "original"}

@@ -219,7 +219,10 @@ class ProjectWatcher:
 
         if proposals:
             self._enable_sorting_by_score()
-        self._progress.say(f"Task {task['id']}: {len(proposals)} suspect.")
+        if results is None:
+            self._progress.say(f"Task {task['id']} has no annotation to check.")
+        else:
+            self._progress.say(f"Task {task['id']}: {len(proposals)} shown. {self._adviser.threshold_note}")
 
     def _inspect(self, task: Record, results: list[Record]) -> tuple[list[Proposal], Size]:
         """Return the proposals for an annotation's results, and the size of the image."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from boxaudit.reports.pages import render
 from boxaudit.reports.pictures import PICTURE_THREADS, Picture, proposal_picture
+from boxaudit.reports.runs import RUNS_PICTURED, run_cards
+from boxaudit.reports.shortlist import LOW_SCORE, is_low, score_text, scores_run_from_0_to_1, shortlisted_ranks
 from boxaudit.reports.spreadsheet import write_csv
 from boxaudit.reports.trust import PAIRS_SHOWN, Assumptions, assess, pair_pictures
 from boxaudit_core import geometry
@@ -22,13 +24,11 @@ from boxaudit_core.runtime.gc import no_garbage_collection
 from boxaudit_core.runtime.parallel import parallel_map
 from boxaudit_core.runtime.storage import read_versioned, write_atomically
 
-# Proposals less probable than this stay in report.json, and are not shown to people.
-MIN_SHOWN = 0.3
 PICTURES_PER_TYPE = 40
 IMAGES_SHOWN = 15
 FINDINGS_SHOWN = 200
 CLASSES_SHOWN = 12
-# One bar for each tenth from MIN_SHOWN to 1.
+# One bar for each tenth from LOW_SCORE to 1.
 SCORE_BINS = 7
 
 BOX_COLUMNS = ("x", "y", "w", "h")
@@ -87,19 +87,17 @@ def write_report(report: Report, dataset: Dataset, out: Path, group_by: str | No
     document = {"format_version": REPORT_VERSION, **codec.writer(ReportSchema())(report), "trust": trust}
     write_atomically(out / "report.json", json.dumps(document).encode())
 
-    proposals = worth_a_look(report)
-    page = _render_page(report, proposals, dataset, trust)
+    ranks = shortlisted_ranks(report)
+    page = _render_page(report, ranks, dataset, trust)
     write_atomically(out / "report.html", page.encode(errors="replace"))
 
-    rows = (_csv_row(rank, proposal) for rank, proposal in enumerate(proposals, 1))
+    rows = (_csv_row(rank + 1, report.proposals[rank]) for rank in ranks)
     write_csv(out / "report.csv", _CSV_HEADER, rows)
 
 
 def worth_a_look(report: Report) -> list[Proposal]:
-    """The proposals to show to people: those from MIN_SHOWN up, or all if the scores have no fixed scale."""
-    if not _scores_run_from_0_to_1(report):
-        return list(report.proposals)
-    return [proposal for proposal in report.proposals if proposal.score >= MIN_SHOWN]
+    """The proposals to show to people: the top of each queue, and all others that do not score low."""
+    return [report.proposals[rank] for rank in shortlisted_ranks(report)]
 
 
 def caveats(report: Report) -> list[str]:
@@ -117,7 +115,10 @@ def caveats(report: Report) -> list[str]:
         notes.append(f"This is shard {index}/{count} of the dataset. `boxaudit merge` joins the shards.")
     if summary.unchecked_classes:
         names = ", ".join(summary.unchecked_classes)
-        notes.append(f"Not checked, because the model does not know or cannot detect them: {names}.")
+        notes.append(
+            f"Not checked, because the model does not know or cannot detect them: {names}. "
+            "At most, it questions such a label if the object is plainly nothing, or of a checked class."
+        )
     notes.extend(report.model.warnings)
     return notes
 
@@ -131,10 +132,6 @@ def box_cells(xyxy: Box | None) -> tuple[float | None, ...]:
     if xyxy is None:
         return (None,) * len(BOX_COLUMNS)
     return geometry.rounded(geometry.to_xywh(xyxy))
-
-
-def _scores_run_from_0_to_1(report: Report) -> bool:
-    return report.method in ("calibrated", "uncalibrated")
 
 
 def _csv_row(rank: int, proposal: Proposal) -> tuple[object, ...]:
@@ -153,18 +150,12 @@ def _csv_row(rank: int, proposal: Proposal) -> tuple[object, ...]:
     )
 
 
-def _render_page(report: Report, proposals: list[Proposal], dataset: Dataset, trust: dict[str, Any] | None) -> str:
-    # For each error type, the indices of its proposals.
+def _render_page(report: Report, ranks: list[int], dataset: Dataset, trust: dict[str, Any] | None) -> str:
+    """`ranks` are the indices of the shortlisted proposals."""
     queues: dict[ErrorType, list[int]] = {error_type: [] for error_type in ERROR_TYPES}
-    for index, proposal in enumerate(proposals):
-        queues[proposal.type].append(index)
+    for rank in ranks:
+        queues[report.proposals[rank].type].append(rank)
 
-    bounded = _scores_run_from_0_to_1(report)
-    charts = {
-        "type": [(error_type.replace("_", " "), len(queue)) for error_type, queue in queues.items()],
-        "score": _score_histogram(proposals, (MIN_SHOWN, 1) if bounded else None),
-        "class": Counter(proposal.category for proposal in proposals).most_common(CLASSES_SHOWN),
-    }
     return render(
         "report.html",
         report=report,
@@ -173,12 +164,28 @@ def _render_page(report: Report, proposals: list[Proposal], dataset: Dataset, tr
         pairs_shown=PAIRS_SHOWN,
         caveats=caveats(report),
         queues=queues,
-        min_shown=MIN_SHOWN if bounded else None,
-        charts=charts,
-        cards=_cards(proposals, queues.values(), dataset),
-        images=[image for image in report.images[:IMAGES_SHOWN] if image.score >= MIN_SHOWN],
+        low_score=LOW_SCORE if scores_run_from_0_to_1(report) else None,
+        score_text=score_text,
+        run_cards=run_cards(report, dataset),
+        runs_pictured=RUNS_PICTURED,
+        charts=_charts(report),
+        cards=_cards(report.proposals, queues.values(), dataset),
+        images=[image for image in report.images[:IMAGES_SHOWN] if image.score > 0],
         findings=errors_first(report.findings)[:FINDINGS_SHOWN],
     )
+
+
+def _charts(report: Report) -> dict[str, list[tuple[str, int]]]:
+    """By title, each chart's bars. They leave out low scores, of which even a sound dataset has many."""
+    proposals = [proposal for proposal in report.proposals if not is_low(proposal.score, report)]
+    if not proposals:
+        return {}
+    type_counts = Counter(proposal.type for proposal in proposals)
+    return {
+        "type": [(error_type.replace("_", " "), type_counts[error_type]) for error_type in ERROR_TYPES],
+        "score": _score_histogram(proposals, (LOW_SCORE, 1) if scores_run_from_0_to_1(report) else None),
+        "class": Counter(proposal.category for proposal in proposals).most_common(CLASSES_SHOWN),
+    }
 
 
 def _score_histogram(proposals: list[Proposal], score_range: tuple[float, float] | None) -> list[tuple[str, int]]:
@@ -188,7 +195,7 @@ def _score_histogram(proposals: list[Proposal], score_range: tuple[float, float]
 
 
 def _cards(
-    proposals: list[Proposal], queues: Iterable[list[int]], dataset: Dataset
+    proposals: Sequence[Proposal], queues: Iterable[list[int]], dataset: Dataset
 ) -> list[tuple[int, Proposal, Picture | None]]:
     """The rank (from 1), proposal and picture of those at the top of each queue, in order of rank."""
     samples = {sample.name: sample for sample in dataset.samples}

@@ -1,6 +1,7 @@
 """How far a dataset's numbers can be trusted, as plain data for `describe` and the report."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from boxaudit.reports.pictures import PICTURE_THREADS, Picture, whole_picture
 from boxaudit_core import defaults
 from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.records import Dataset, Report
+from boxaudit_core.records.report import error_range
 from boxaudit_core.runtime.parallel import parallel_map
 from boxaudit_core.statistics import intervals, slices
 
@@ -49,13 +51,16 @@ def assess(
         trust["conflicting_duplicates"] = [asdict(conflict) for conflict in duplicates.conflicts()]
 
     wrong_class_rate = assumptions.wrong_classes
+    rate_range = None
     if report is not None and report.method == "calibrated":
         trust["slices"] = _error_rate_slices(report, dataset)
-        trust["confusions"] = _confusions(report)
-        if wrong_class_rate is None:
-            wrong_class_rate = _estimate_wrong_class_rate(report, dataset)
+        trust["confusions"] = _confusions(report, dataset)
+        errors, labels = _count_wrong_classes(report, dataset)
+        if wrong_class_rate is None and labels:
+            wrong_class_rate = errors / labels
+            rate_range = slices.rate_range(errors, labels)
     if wrong_class_rate is not None:
-        trust["class_noise"] = _class_noise(dataset, wrong_class_rate, assumptions.accuracy)
+        trust["class_noise"] = _class_noise(dataset, wrong_class_rate, rate_range, assumptions.accuracy)
     return trust
 
 
@@ -87,37 +92,81 @@ def _sample_size(dataset: Dataset, assumptions: Assumptions) -> dict[str, Any]:
 
 
 def _error_rate_slices(report: Report, dataset: Dataset) -> list[dict[str, Any]]:
-    return [{"by": part.by, "value": part.value, **vars(part.estimate)} for part in slices.slices(report, dataset)]
+    return [
+        {"by": part.by, "value": part.value, **vars(part.estimate), "rate_range": _rounded_range(part.rate_range)}
+        for part in slices.slices(report, dataset)
+    ]
 
 
-def _confusions(report: Report) -> list[dict[str, Any]]:
-    commonest = slices.confusions(report.proposals)[:CONFUSIONS_SHOWN]
-    return [{"labelled": labelled, "seen": predicted, "count": count} for labelled, predicted, count in commonest]
+def _confusions(report: Report, dataset: Dataset) -> list[dict[str, Any]]:
+    label_counts = Counter(label.category for sample in dataset.samples for label in sample.labels)
+    confusions = []
+    for labelled, predicted, count in slices.confusions(report.proposals)[:CONFUSIONS_SHOWN]:
+        fewest, most = error_range(count, label_counts[labelled])
+        count_range = [fewest, min(most, label_counts[labelled])]
+        confusions.append({"labelled": labelled, "seen": predicted, "count": count, "count_range": count_range})
+    return confusions
 
 
-def _estimate_wrong_class_rate(report: Report, dataset: Dataset) -> float | None:
-    checked_labels = sum(slices.judged_counts(report, dataset).values())
-    if not checked_labels:
-        return None
-    expected_errors = sum(proposal.score for proposal in report.queue("wrong_class"))
-    return expected_errors / checked_labels
+def _count_wrong_classes(report: Report, dataset: Dataset) -> tuple[float, float]:
+    """The expected number of wrong classes, and the number of labels that they are among.
+
+    A label of an unchecked class counts only as far as it is suspected, as a missing label does in an error rate.
+    """
+    judged_labels = sum(slices.judged_counts(report, dataset).values())
+    if not judged_labels:
+        return 0, 0
+    proposals = report.queue("wrong_class")
+    unchecked_classes = set(report.summary.unchecked_classes)
+    errors = sum(proposal.score for proposal in proposals)
+    unchecked_errors = sum(proposal.score for proposal in proposals if proposal.category in unchecked_classes)
+    return errors, judged_labels + unchecked_errors
 
 
-def _class_noise(dataset: Dataset, wrong_class_rate: float, accuracy: float) -> dict[str, Any] | None:
-    """What wrong classes do to a measured accuracy. None with fewer than two classes."""
+def _class_noise(
+    dataset: Dataset, wrong_class_rate: float, rate_range: tuple[float, float] | None, accuracy: float
+) -> dict[str, Any] | None:
+    """What wrong classes do to a measured accuracy. None with fewer than two classes.
+
+    `rate_range` is the plausible rates if the rate is an audit's estimate, and None if the user gave it.
+    """
     categories = {label.category for sample in dataset.samples for label in sample.labels}
     class_count = len(categories - {""})
     if class_count < 2:
         return None
     corrected = intervals.corrected_accuracy(accuracy, wrong_class_rate, class_count)
     measured = intervals.measured_accuracy(accuracy, wrong_class_rate, class_count)
-    return {
+    noise: dict[str, Any] = {
         "wrong_classes": round(wrong_class_rate, 4),
         "classes": class_count,
         "accuracy": accuracy,
         "measured_if_true": round(measured, 4),
         "true_if_measured": None if corrected is None else round(corrected, 4),
+        "wrong_classes_range": None,
+        "measured_if_true_range": None,
+        "true_if_measured_range": None,
     }
+    if rate_range is not None:
+        measured_range = [intervals.measured_accuracy(accuracy, rate, class_count) for rate in rate_range]
+        noise["wrong_classes_range"] = _rounded_range(rate_range)
+        noise["measured_if_true_range"] = _rounded_range(measured_range)
+        noise["true_if_measured_range"] = _corrected_range(accuracy, rate_range, class_count)
+    return noise
+
+
+def _corrected_range(accuracy: float, rate_range: tuple[float, float], class_count: int) -> list[float] | None:
+    """The true accuracies that measure as `accuracy` at those rates of wrong classes. None if there are none."""
+    at_lowest, at_highest = (intervals.corrected_accuracy(accuracy, rate, class_count) for rate in rate_range)
+    if at_lowest is None:
+        return None
+    if at_highest is None:
+        # As the rate rises, the true accuracy moves away from chance, until it reaches 1 or 0.
+        at_highest = 1.0 if accuracy > 1 / class_count else 0.0
+    return _rounded_range([at_lowest, at_highest])
+
+
+def _rounded_range(ends: Sequence[float]) -> list[float]:
+    return [round(min(ends), 4), round(max(ends), 4)]
 
 
 def pair_pictures(trust: dict[str, Any], dataset: Dataset) -> dict[str, tuple[Picture | None, str | None]]:

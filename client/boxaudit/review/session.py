@@ -10,6 +10,7 @@ from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, validate
 
+from boxaudit.reports.shortlist import shortlisted_ranks
 from boxaudit.review.sample import checked_so_far, random_order
 from boxaudit_core import geometry, images, rules
 from boxaudit_core.corrections import decisions, fixes
@@ -72,7 +73,10 @@ class Session:
         self._reload()
 
     def overview(self) -> dict[str, Any]:
-        """What the page needs to filter the proposals: their types, classes and scores, as one list each."""
+        """What the page needs to filter the proposals: their types, classes and scores, as one list each.
+
+        `shortlist` has the ranks that are listed until the reviewer sets a lowest score.
+        """
         proposals = self._report.proposals
         class_index = {name: index for index, name in enumerate(self._classes)}
         with self._lock:
@@ -86,6 +90,8 @@ class Session:
                 "type": [ERROR_TYPES.index(proposal.type) for proposal in proposals],
                 "category": [class_index[proposal.category] for proposal in proposals],
                 "score": [round(proposal.score, 4) for proposal in proposals],
+                "shortlist": shortlisted_ranks(self._report),
+                "error_ranges": self._report.error_ranges,
                 "verdicts": {rank: decision.verdict for rank, decision in self._decision_by_rank.items()},
                 "tally": self._tally(),
             }

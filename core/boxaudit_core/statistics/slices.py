@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from boxaudit_core.geometry import Box
 from boxaudit_core.records import Dataset, Label, Proposal, Report, Sample, Tags
+from boxaudit_core.records.report import error_range
 from boxaudit_core.runtime.gc import no_garbage_collection
 from boxaudit_core.statistics import intervals
 
@@ -29,6 +30,20 @@ class Slice:
     by: str
     value: str
     estimate: intervals.Estimate
+
+    @property
+    def rate_range(self) -> tuple[float, float]:
+        """The plausible error rates. For a small slice, the confidence interval may be wider, and then counts too."""
+        low, high = rate_range(self.estimate.errors, self.estimate.labels)
+        return min(low, self.estimate.low), max(high, self.estimate.high)
+
+
+def rate_range(errors: float, labels: float) -> tuple[float, float]:
+    """The plausible error rates among that many labels, where the model's probabilities sum to `errors`."""
+    if labels <= 0:
+        return 0.0, 1.0
+    fewest, most = error_range(errors, labels)
+    return fewest / labels, min(most / labels, 1.0)
 
 
 @no_garbage_collection()

@@ -4,8 +4,6 @@ import { chooseClass } from "./chooser.js";
 import { $, describeFix, showCase, showProblem, showTally } from "./panel.js";
 import { Stage } from "./stage.js";
 
-// Where the score filter starts, if the scores are probabilities.
-const MIN_SHOWN = 0.3;
 // How many of the next proposals' pictures are loaded in advance.
 const PREFETCHED = 2;
 
@@ -57,14 +55,16 @@ async function act(action) {
   setBusy(false);
 }
 
-/** The ranks of the proposals that pass the filters. */
+/** The ranks of the proposals that pass the filters. With no lowest score, only the shortlist is filtered. */
 function queue() {
   const type = filters.type.value;
   const category = filters.category.value;
   const verdict = filters.verdict.value;
   const minScore = Number(filters.score.value);
+  const candidates = filters.score.value === "" ? overview.shortlist : overview.score.keys();
   const ranks = [];
-  for (let rank = 0; rank < overview.score.length && overview.score[rank] >= minScore; rank++) {
+  for (const rank of candidates) {
+    if (overview.score[rank] < minScore) break;
     if (type && overview.type[rank] !== Number(type)) continue;
     if (category && overview.category[rank] !== Number(category)) continue;
     if (verdict && (overview.verdicts[rank] ?? "none") !== verdict) continue;
@@ -78,15 +78,13 @@ function show() {
   const number = proposal ? `No. ${(proposal.rank + 1).toLocaleString()}, ` : "";
   $("progress").textContent = `${number}${ranks.length.toLocaleString()} in this list`;
 
-  const undecided = ranks.filter((rank) => !overview.verdicts[rank]);
-  const expectedErrors = overview.calibrated ? undecided.reduce((sum, rank) => sum + overview.score[rank], 0) : null;
-  showTally(overview.tally, blind, expectedErrors);
+  showTally(overview.tally, blind, overview.error_ranges?.all);
   showCase(image, focus, proposal);
 
   $("empty").hidden = Boolean(image);
   $("empty").textContent = blind
     ? "Every image has been checked."
-    : "Nothing is left in this list. Change the filters, or write the fixes with boxaudit apply.";
+    : "Nothing is left in this list. Set the score to 0 or change the filters to see more, or write the fixes with boxaudit apply.";
   if (image) stage.show(image, focus);
 }
 
@@ -277,7 +275,7 @@ act(async () => {
   document.title = `${overview.dataset}: boxaudit review`;
   filters.type.append(...overview.types.map((name, index) => new Option(name.replace("_", " "), index)));
   filters.category.append(...overview.classes.map((name, index) => new Option(name, index)));
-  filters.score.value = overview.calibrated ? MIN_SHOWN : 0;
+  filters.score.value = overview.calibrated ? "" : 0;
   const settings = new URLSearchParams(location.hash.slice(1));
   for (const [name, value] of settings) {
     if (filters[name]) filters[name].value = value;

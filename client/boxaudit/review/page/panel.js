@@ -7,6 +7,12 @@ const MIN_MOVE = 0.011;
 export const $ = (id) => document.getElementById(id);
 const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)} %`;
 
+/** Two decimals, or more where a small score would look like zero. */
+function scoreText(score) {
+  if (score > 0 && score < 0.001) return "<0.001";
+  return score.toFixed(score > 0 && score < 0.01 ? 3 : 2);
+}
+
 function setText(id, text) {
   $(id).textContent = text;
 }
@@ -38,7 +44,7 @@ export function showCase(image, focus, openProposal) {
   const [heading, reason] = headingAndReason(image, focus, proposal);
   const labelId = proposal && proposal.annotation_id !== null ? `, label ${proposal.annotation_id}` : "";
   setText("type", heading);
-  setText("score", proposal ? proposal.score.toFixed(2) : "");
+  setText("score", proposal ? scoreText(proposal.score) : "");
   setText("reason", reason);
   setText("fix", focus ? describeFix(focus) || "Drag the box, or press C or X." : "");
   setText("verdict", decision ? `${VERDICTS[decision.verdict]} by ${decision.by}` : "");
@@ -64,8 +70,8 @@ function describePrecision({ accept = 0, reject = 0, unsure = 0 }) {
   return total ? `${percent(accept / total)} (${accept} of ${total})` : "none yet";
 }
 
-/** `expectedErrors` is how many real errors the list still holds, or null if the scores are not probabilities. */
-export function showTally({ all, recent, sample }, blind, expectedErrors) {
+/** `errorRange` is the fewest and most errors that the audit finds plausible. Only a calibrated audit has one. */
+export function showTally({ all, recent, sample }, blind, errorRange) {
   if (blind) {
     setText("progress", `${sample?.images ?? 0} images checked`);
     setText("tally", !sample ? "" : `Error rate ${percent(sample.rate, 1)}: ${sample.errors} of ${sample.labels} labels.
@@ -73,8 +79,9 @@ export function showTally({ all, recent, sample }, blind, expectedErrors) {
     return;
   }
   const lines = [`Real errors so far: ${describePrecision(all)}`, `Lately: ${describePrecision(recent)}`];
-  if (expectedErrors !== null) {
-    lines.push(`The model expects ${Math.round(expectedErrors).toLocaleString()} more in this list.`);
+  if (errorRange) {
+    const [fewest, most] = errorRange.map((count) => count.toLocaleString());
+    lines.push(`There may be ${fewest} to ${most} errors in all. That is unconfirmed: the random sample measures it.`);
   }
   setText("tally", lines.join("\n"));
 }
