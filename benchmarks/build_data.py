@@ -288,7 +288,7 @@ def truth_of_added_labels(pairs: Sequence[tuple[Sample, Sample]], min_iou: float
         later_labels = usable_labels(later)
         later_boxes = geometry.stack(label.xyxy for label in later_labels)
         earlier_boxes = geometry.stack(label.xyxy for label in usable_labels(earlier))
-        matches = geometry.match_once(geometry.iou(later_boxes, earlier_boxes), min_iou)
+        matches = geometry.greedy_match(geometry.iou(later_boxes, earlier_boxes), min_iou)
         errors += [
             KnownError("missing", earlier.name, label.xyxy, true_xyxy=label.xyxy, true_category=label.category)
             for label, match in zip(later_labels, matches, strict=True)

@@ -108,7 +108,7 @@ def _time_commands(source: Path, copies: int, folder: Path) -> dict[str, float]:
     report = _repeated_report(source_report, copies)
     dataset = read_dataset(data)
     audit.mkdir()
-    DatasetFiles(data).note_in(audit, dataset)
+    DatasetFiles(data).write_note(audit, dataset)
 
     def start_review() -> None:
         with listening("review", audit, "--no-browser") as url:

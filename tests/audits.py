@@ -65,5 +65,5 @@ def audit_with(data, out, make_proposals):
     report = report_with(dataset, list(make_proposals(dataset.samples)))
     out.mkdir(exist_ok=True)
     write_report(report, dataset, out)
-    files.note_in(out, dataset)
+    files.write_note(out, dataset)
     return dataset

@@ -251,12 +251,12 @@ def test_a_batchs_rate_does_not_depend_on_the_rate_that_the_model_assumed(assume
     rng = np.random.default_rng(0)
     wrong = rng.random(20_000) < real
     odds = np.exp(3 * rng.normal(3 * wrong) - 4.5) * assumed / (1 - assumed)
-    moved = intervals.at_own_rate(odds / (1 + odds), np.zeros(len(odds)), len(odds), assumed)
+    moved = intervals.adjust_for_prior_shift(odds / (1 + odds), np.zeros(len(odds)), len(odds), assumed)
     assert moved.mean() == pytest.approx(real, abs=0.006)
 
 
 def test_one_sure_error_does_not_turn_a_few_slight_doubts_into_errors():
-    assert intervals.at_own_rate([0.99, 0.05, 0.05, 0.05], [False] * 4, 4, 0.01).sum() < 2
+    assert intervals.adjust_for_prior_shift([0.99, 0.05, 0.05, 0.05], [False] * 4, 4, 0.01).sum() < 2
 
 
 def test_labels_with_no_images_at_all_are_checked_by_their_declared_sizes(coco):

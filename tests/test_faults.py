@@ -96,7 +96,7 @@ def test_a_torchserve_of_ones_own_still_answers_when_its_keys_have_expired(serve
 
     archive.package(model, tmp_path)
     # Keys expire after 0.05 minutes, which is 3 seconds.
-    config = launcher._with_free_ports(archive.CONFIG.read_text()).replace("5256000", "0.05")
+    config = launcher.with_free_ports(archive.CONFIG.read_text()).replace("5256000", "0.05")
     (tmp_path / "config.properties").write_text(config)
     torchserve = launcher.TorchServe(tmp_path)
     try:

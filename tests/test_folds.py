@@ -74,7 +74,9 @@ def test_a_group_stays_in_one_fold_and_every_fold_gets_images(sizes, seed):
     rng = np.random.default_rng(seed)
     videos = np.repeat(np.arange(len(sizes)), sizes)
     prints = [
-        fingerprints.Fingerprint(f"v{video}.mp4_{i}.jpg", f"{i:x}", rng.integers(256, size=(similarity.THUMBNAIL,) * 2))
+        fingerprints.Fingerprint(
+            f"v{video}.mp4_{i}.jpg", f"{i:x}", rng.integers(256, size=(similarity.THUMBNAIL_SIDE,) * 2)
+        )
         for i, video in enumerate(videos)
     ]
     assigned, _ = folds.assign(prints, rng.integers(3, size=(len(prints), 2)), None, seed)
@@ -171,7 +173,7 @@ def test_the_cache_stays_within_its_limit_and_heals(tmp_path):
 
 def test_hashing_finds_the_copies_that_comparing_all_pairs_does(monkeypatch):
     rng = np.random.default_rng(0)
-    originals = rng.integers(40, 200, (600, similarity.THUMBNAIL, similarity.THUMBNAIL))
+    originals = rng.integers(40, 200, (600, similarity.THUMBNAIL_SIDE, similarity.THUMBNAIL_SIDE))
     copies = np.rot90(originals[:200], 1, (1, 2)) + rng.integers(-25, 25, (200, *originals.shape[1:]))
     prints = [fingerprints.Fingerprint(f"{n}x", str(n), one) for n, one in enumerate([*originals, *copies])]
     exact = DuplicateIndex(prints).groups().tolist()

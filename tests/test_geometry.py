@@ -31,7 +31,7 @@ def test_nms_agrees_with_torchvision(count, seed):
 
 def test_match_once_gives_a_column_to_its_best_row():
     overlap = np.array([[0.6, 0.55], [0.9, 0.0], [0.7, 0.1]])
-    assert geometry.match_once(overlap, 0.5).tolist() == [1, 0, -1]
+    assert geometry.greedy_match(overlap, 0.5).tolist() == [1, 0, -1]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -47,7 +47,7 @@ def test_each_recipe_plants_what_it_says(xyxy, recipe, seed):
     rng = np.random.default_rng(seed)
     classes = rng.integers(2, size=len(xyxy))
     population = recipes.Population(
-        shares_xyxy=np.array([[0.8, 0.8, 0.9, 0.9]]), classes=np.array([1]), lookalikes=np.ones((3, 3))
+        normalised_xyxy=np.array([[0.8, 0.8, 0.9, 0.9]]), classes=np.array([1]), lookalikes=np.ones((3, 3))
     )
     planted = recipes.plant(xyxy, classes, (200, 200), {recipe: 0.5}, population, rng)
     wrong = planted.recipes != ""

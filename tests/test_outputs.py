@@ -136,7 +136,7 @@ def test_the_models_rates_and_accuracies_are_given_as_ranges(report, data, datas
     fewest, most = confusion["count_range"]
     assert fewest < confusion["count"] < most
 
-    DatasetFiles(data).note_in(tmp_path, dataset)
+    DatasetFiles(data).write_note(tmp_path, dataset)
     assert main(["describe", str(data), "--audit", str(tmp_path)]) == 0
     for output in (capsys.readouterr().out, page.text):
         assert "{:.3f} to {:.3f}".format(*noise["measured_if_true_range"]) in output

@@ -71,11 +71,11 @@ def test_one_box_around_two_objects_is_split(inspector, clean):
     tried = right = 0
     for query in clean:
         xyxy = geometry.stack(label.xyxy for label in query.labels)
-        cover = geometry.area(xyxy)[:, None] / geometry.area(geometry.around(xyxy[:, None], xyxy[None]))
+        cover = geometry.area(xyxy)[:, None] / geometry.area(geometry.enclosing(xyxy[:, None], xyxy[None]))
         cover = np.triu(np.minimum(cover, cover.T), 1)
         pair = list(np.unravel_index(cover.argmax(), cover.shape))
         if cover.max() >= 0.2:
-            merged = Label("both", query.labels[pair[0]].category, tuple(geometry.around(*xyxy[pair])))
+            merged = Label("both", query.labels[pair[0]].category, tuple(geometry.enclosing(*xyxy[pair])))
             others = [label for index, label in enumerate(query.labels) if index not in pair]
             proposals = inspector.inspect(replace(query, labels=(merged, *others))).proposals
             parts = geometry.stack(next(p for p in proposals if p.annotation_id == "both").suggestion.parts)

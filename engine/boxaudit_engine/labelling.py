@@ -90,7 +90,7 @@ class Labelling:
     def _in_crowds(self, xyxy: Array, classes: Array) -> Array:
         """(detections, crowds), by each crowd's mask where it has one that can be read, and else by its box."""
         same_class = (classes[:, None] == self.crowds.classes) | (self.crowds.classes == EVERY_CLASS)
-        in_crowd = (geometry.inside(xyxy, self.crowds.xyxy) > MIN_IN_CROWD) & same_class
+        in_crowd = (geometry.ioa(xyxy, self.crowds.xyxy) > MIN_IN_CROWD) & same_class
         for crowd, mask in enumerate(self.crowd_masks):
             rows = np.flatnonzero(in_crowd[:, crowd])
             if not mask or not len(rows):

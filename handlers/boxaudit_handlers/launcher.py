@@ -137,7 +137,7 @@ def launch(model: Path) -> Iterator[TorchServe]:
     with tempfile.TemporaryDirectory(prefix="boxaudit-") as scratch:
         folder = Path(scratch)
         package(model, folder)
-        (folder / CONFIG.name).write_text(_with_free_ports(CONFIG.read_text()))
+        (folder / CONFIG.name).write_text(with_free_ports(CONFIG.read_text()))
         torchserve = TorchServe(folder)
         try:
             yield torchserve
@@ -145,7 +145,7 @@ def launch(model: Path) -> Iterator[TorchServe]:
             torchserve.stop()
 
 
-def _with_free_ports(config: str) -> str:
+def with_free_ports(config: str) -> str:
     """Replace every port in the text of a config.properties with one that is free."""
     # Each socket stays open until the end, so that no port is chosen twice.
     with ExitStack() as sockets:

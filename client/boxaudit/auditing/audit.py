@@ -141,7 +141,7 @@ def audit(
     # A run may span shards, so theirs are found when they are merged.
     report = ranked(pool_runs(report, whole), whole) if part is None else replace(report, shard=part)
     write_report(report, whole, folder, group_by)
-    files.note_in(folder, whole)
+    files.write_note(folder, whole)
     return report
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from boxaudit.datasets.reading import audited_dataset, noted_labels
+from boxaudit.datasets.reading import audited_dataset, audited_label_digests
 from boxaudit.reports.ordering import ranked
 from boxaudit.reports.report import read_report, write_report
 from boxaudit_core.errors import BoxauditError
@@ -66,7 +66,7 @@ def merge(
     out.mkdir(parents=True, exist_ok=True)
     report = ranked(pool_runs(ranked(_concatenate(parts), whole), whole), whole)
     write_report(report, whole, out, files.group_by)
-    files.note_in(out, whole)
+    files.write_note(out, whole)
     return report
 
 
@@ -125,7 +125,7 @@ def _require_one_whole_audit(parts: Sequence[Report], folders: Sequence[Path]) -
 def _shared_settings(part: Report, folder: Path) -> dict[str, object]:
     """What all the shards of one audit have in common, under the names that an error message uses."""
     return {
-        "labels": noted_labels(folder),
+        "labels": audited_label_digests(folder),
         "model or policy": part.model.identity,
         "method": (part.method, part.thresholds),
         "number of shards": part.shard[1] if part.shard else None,

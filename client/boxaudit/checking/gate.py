@@ -210,4 +210,4 @@ def _write_report(report: Report, result: Check, files: DatasetFiles, whole: Dat
     verdict_text = " ".join([headline, *result.reasons, *result.notes])
     out.mkdir(parents=True, exist_ok=True)
     write_report(replace(report, findings=result.findings, batch=verdict_text), whole, out)
-    files.note_in(out, whole)
+    files.write_note(out, whole)

@@ -164,7 +164,9 @@ def adjust_to_batch_rate(report: Report, batch: Dataset) -> Report:
     label_count = sum(judged_counts(report, batch).values())
     scores = [proposal.score for proposal in report.proposals]
     is_missing = [proposal.position is None for proposal in report.proposals]
-    adjusted = intervals.at_own_rate(scores, is_missing, label_count, report.model.error_rate).round(6).tolist()
+    adjusted = (
+        intervals.adjust_for_prior_shift(scores, is_missing, label_count, report.model.error_rate).round(6).tolist()
+    )
     proposals = [replace(proposal, score=score) for proposal, score in zip(report.proposals, adjusted, strict=True)]
     return replace(report, proposals=tuple(proposals))
 

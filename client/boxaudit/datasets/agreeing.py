@@ -118,7 +118,7 @@ def agree(
         report = _as_report(Path(first).resolve().name, first_dataset, compared, comparison.disagreements)
         Path(out).mkdir(parents=True, exist_ok=True)
         write_report(report, first_dataset, Path(out))
-        first_files.note_in(Path(out), first_dataset)
+        first_files.write_note(Path(out), first_dataset)
         write_atomically(Path(out, "agreement.json"), json.dumps(agreement, indent=1).encode())
     return agreement
 

@@ -85,8 +85,8 @@ def apply(
     if out is not None:
         require_outside_dataset(out, dataset_path)
 
-    wishes = fixes.wishes(report.proposals, decisions.read_decisions(audit_folder / decisions.FILE), above)
-    changes = fixes.changes(original, wishes, repair, drop_masks)
+    fix_requests = fixes.fix_requests(report.proposals, decisions.read_decisions(audit_folder / decisions.FILE), above)
+    changes = fixes.changes(original, fix_requests, repair, drop_masks)
     patched_files = _patch_files(original, changes)
     if out is not None and not dry_run:
         files = _files_to_copy(original, dataset_path, audit_folder, labels_only)
@@ -95,7 +95,7 @@ def apply(
             _write_changes(draft / CHANGES, changes, original)
 
     notes = []
-    if not wishes and not repair:
+    if not fix_requests and not repair:
         notes.append("No fix has been accepted yet. Use `boxaudit review`, or --above or --repair.")
     notes += _notes_on_shapes(original, changes)
     if original.format == "yolo":

@@ -40,7 +40,7 @@ class DatasetFiles:
         progress.say(f"Read as {dataset.format}: {', '.join(phrases)}")
         return dataset
 
-    def note_in(self, folder: Path, dataset: Dataset) -> None:
+    def write_note(self, folder: Path, dataset: Dataset) -> None:
         """Write the folder's dataset.json. Its paths are relative, so that it holds in another checkout."""
         note: dict[str, object] = {"format_version": FORMAT_VERSION}
         for key, path in (("dataset", self.dataset), ("images", self.images), ("names", self.names)):
@@ -84,7 +84,7 @@ def audited_dataset(
 
 def require_unchanged(folder: Path, dataset: Dataset) -> None:
     """Raise unless the dataset has the same images and labels as when it was audited into `folder`."""
-    differences = _digests_by_image(dataset).items() ^ noted_labels(folder).items()
+    differences = _digests_by_image(dataset).items() ^ audited_label_digests(folder).items()
     changed = sorted({name for name, _ in differences})
     if changed:
         raise DatasetError(
@@ -93,7 +93,7 @@ def require_unchanged(folder: Path, dataset: Dataset) -> None:
         )
 
 
-def noted_labels(folder: Path) -> dict[str, str]:
+def audited_label_digests(folder: Path) -> dict[str, str]:
     """For each image's name, a digest of its labels as they were audited."""
     return _read_note(folder)["labels"]
 

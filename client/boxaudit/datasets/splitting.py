@@ -11,7 +11,7 @@ from boxaudit.datasets.applying import require_outside_dataset
 from boxaudit.datasets.reading import DatasetFiles
 from boxaudit.reports.spreadsheet import write_csv
 from boxaudit_core import defaults
-from boxaudit_core.duplicates.index import joined
+from boxaudit_core.duplicates.index import connected_components
 from boxaudit_core.duplicates.leakage import Duplicates
 from boxaudit_core.errors import BoxauditError, DatasetError
 from boxaudit_core.formats.resplitting import KEPT_FORMATS, unique_file_names, write_splits
@@ -110,7 +110,7 @@ def _group_images(dataset: Dataset, group_by: str | None, group_field: str | Non
         links += [(index_of[first], index_of[other]) for other in others]
     if group_field:
         links += _links_by_field(dataset.samples, group_field)
-    return joined(len(dataset.samples), links)
+    return connected_components(len(dataset.samples), links)
 
 
 def _links_by_field(samples: Sequence[Sample], field: str) -> list[tuple[int, int]]:

@@ -55,7 +55,7 @@ def count_found(report: Report, errors: dict[str, Array]) -> int:
     hits = 0
     for image, error_boxes in errors.items():
         proposed_boxes = geometry.stack(proposal.xyxy for proposal in top if proposal.image == image)
-        matches = geometry.match_once(geometry.iou(error_boxes, proposed_boxes), PAPER_THRESHOLDS.match_iou)
+        matches = geometry.greedy_match(geometry.iou(error_boxes, proposed_boxes), PAPER_THRESHOLDS.match_iou)
         hits += int((matches >= 0).sum())
     return hits
 

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from boxaudit.auditing.backends import BackendSpec, with_policy
-from boxaudit.datasets.reading import NOTE_FILE, noted_labels
+from boxaudit.datasets.reading import NOTE_FILE, audited_label_digests
 from boxaudit.retrying import RetryingHttp, header_safe, is_transient
 from boxaudit_core.corrections.decisions import FILE, Decision, not_rejected, now, read_decisions, record_decision
 from boxaudit_core.errors import BoxauditError, ServiceError
@@ -36,7 +36,7 @@ class Adviser:
         # Decisions name an image as the audit did, so a tool's names must be matched to the audit's.
         self._audited_names: set[str] = set()
         if decisions and (decisions.parent / NOTE_FILE).is_file():
-            self._audited_names = set(noted_labels(decisions.parent))
+            self._audited_names = set(audited_label_digests(decisions.parent))
         stem_counts = Counter(_stem(name) for name in self._audited_names)
         self._name_by_stem = {_stem(name): name for name in self._audited_names if stem_counts[_stem(name)] == 1}
 
@@ -121,7 +121,7 @@ def _stem(name: str) -> str:
     return PurePosixPath(name.replace("\\", "/")).stem
 
 
-class Tool:
+class ToolApi:
     """A tool's API. Its token comes from an environment variable, to keep it out of process lists and shell history."""
 
     def __init__(self, host: str, variable: str) -> None:

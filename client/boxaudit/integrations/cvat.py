@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from boxaudit.integrations.adviser import Adviser, Tool, fix_in_words, rejection
+from boxaudit.integrations.adviser import Adviser, ToolApi, fix_in_words, rejection
 from boxaudit.integrations.cvat_annotations import Record, job_frames, labels_by_frame
 from boxaudit.integrations.cvat_webhook import WebhookListener
 from boxaudit_core import geometry
-from boxaudit_core.corrections.decisions import SAME_OBJECT
+from boxaudit_core.corrections.decisions import SAME_OBJECT_IOU
 from boxaudit_core.errors import BoxauditError, ImageError
 from boxaudit_core.geometry import Box
 from boxaudit_core.records import Proposal
@@ -33,7 +33,7 @@ def connect(
 
     With `listen`, an address, check each job when it is handed in, until interrupted.
     """
-    api = Tool(host, "CVAT_ACCESS_TOKEN")
+    api = ToolApi(host, "CVAT_ACCESS_TOKEN")
     progress = Progress(True)
     scope = _scope(project, task, job)
     listener = WebhookListener(listen) if listen else None
@@ -75,14 +75,14 @@ def _is_handed_in(job: Record) -> bool:
     return job["stage"] == "validation" or (job["stage"] == "annotation" and job["state"] == "completed")
 
 
-def _is_begun(api: Tool, job: Record) -> bool:
+def _is_begun(api: ToolApi, job: Record) -> bool:
     if job.get("state") != "new" or job.get("stage") != "annotation":
         return True
     annotations = api.call("GET", f"/api/jobs/{job['id']}/annotations/")
     return bool(annotations["shapes"] or annotations["tracks"])
 
 
-def _list_all(api: Tool, path: str, **filters: int) -> Iterator[Record]:
+def _list_all(api: ToolApi, path: str, **filters: int) -> Iterator[Record]:
     """Yield the results of every page. Pages are fetched by number, since the `next` address could be any host."""
     for page in count(1):
         reply = api.call("GET", path, params={**filters, "page": page, "page_size": PAGE_SIZE})
@@ -102,7 +102,7 @@ class Issue:
 
 
 class JobChecker:
-    def __init__(self, api: Tool, adviser: Adviser, progress: Progress) -> None:
+    def __init__(self, api: ToolApi, adviser: Adviser, progress: Progress) -> None:
         self._api = api
         self._adviser = adviser
         self._progress = progress
@@ -183,7 +183,7 @@ def _match_issues(proposals: list[Proposal], issues: list[Issue]) -> list[tuple[
         [proposal.type == "missing" for proposal in proposals],
         [issue.is_missing_object for issue in issues],
     )
-    issue_indices = geometry.match_once(iou * compatible, SAME_OBJECT).tolist()
+    issue_indices = geometry.greedy_match(iou * compatible, SAME_OBJECT_IOU).tolist()
     matched_issues = [issues[index] if index >= 0 else None for index in issue_indices]
     return list(zip(proposals, matched_issues, strict=True))
 

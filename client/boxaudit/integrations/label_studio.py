@@ -284,7 +284,7 @@ def _state(task: Record) -> Record:
 
 def _annotation_results(task: Record) -> list[Record] | None:
     """The results of the ground-truth annotation, or else of the latest. None if the task is not labelled."""
-    index = export.standing_annotation(task["annotations"])
+    index = export.preferred_annotation(task["annotations"])
     if index is None:
         return None
     return task["annotations"][index]["result"] or []

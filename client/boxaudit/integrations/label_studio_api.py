@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import httpx
 
-from boxaudit.integrations.adviser import Tool
+from boxaudit.integrations.adviser import ToolApi
 from boxaudit_core.errors import ImageError
 
 # An access token lasts five minutes, and is replaced well before then.
@@ -16,7 +16,7 @@ TOKEN_RENEWAL_SECONDS = 120
 _FILE_ROUTES = re.compile(r"/(data|storage-data|tasks/\d+/(resolve|presign))/")
 
 
-class LabelStudioApi(Tool):
+class LabelStudioApi(ToolApi):
     """A legacy token is sent as it is. A personal token is exchanged for short-lived access tokens."""
 
     def __init__(self, host: str) -> None:

@@ -89,5 +89,5 @@ def _labels_in_view(sample: Sample, crop_xyxy: Array, skip_position: int | None)
     """The (N, 4) boxes of the labels that overlap the crop."""
     boxes = geometry.stack(label.xyxy for position, label in enumerate(sample.labels) if position != skip_position)
     boxes = boxes[np.isfinite(boxes).all(1)]
-    share_inside = geometry.inside(boxes, crop_xyxy[None])[:, 0]
+    share_inside = geometry.ioa(boxes, crop_xyxy[None])[:, 0]
     return boxes[share_inside > 0]

@@ -198,7 +198,7 @@ class Session:
             # A fix was applied before this audit if its object has a label now, or if the label that it fixes is gone.
             if decision.type == "missing":
                 position = None
-                is_applied = not fix.xyxy or fixes.repeats(Label("", fix.category or "", fix.xyxy), sample.labels)
+                is_applied = not fix.xyxy or fixes.is_duplicate(Label("", fix.category or "", fix.xyxy), sample.labels)
             else:
                 position = fixes.position_of(decision, sample.labels)
                 is_applied = position is None

@@ -28,7 +28,7 @@ Verdict = Literal["accept", "reject", "unsure", "checked", "undo"]
 Origin = Literal["proposal", "reviewer", "sample"]
 
 # The box of a detected object changes from fit to fit, but keeps at least this IoU with the earlier box.
-SAME_OBJECT = 0.5
+SAME_OBJECT_IOU = 0.5
 # Rounding to hundredths of a pixel moves a side of an unedited label by less than this many pixels.
 SAME_BOX_TOLERANCE = 0.025
 
@@ -190,7 +190,7 @@ def _match_proposal(decision: Decision, candidates: Sequence[Proposal], candidat
     """The index of the one proposal that a decision is about: of those it applies to, that with the highest IoU."""
     ious = geometry.paired_iou(candidates_xyxy, np.array(decision.xyxy))
     for row in np.argsort(-ious, kind="stable"):
-        if ious[row] >= SAME_OBJECT and _applies_to(decision, candidates[row]):
+        if ious[row] >= SAME_OBJECT_IOU and _applies_to(decision, candidates[row]):
             return int(row)
     return None
 

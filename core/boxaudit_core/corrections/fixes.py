@@ -1,6 +1,6 @@
 """Turns decisions, proposals and findings into the changes that fix a dataset.
 
-`wishes` lists the fixes that were asked for, and `changes` resolves them against the dataset's present labels.
+`fix_requests` lists the fixes that were asked for, and `changes` resolves them against the dataset's present labels.
 """
 
 from collections import defaultdict
@@ -71,7 +71,7 @@ class FixRequest:
     why: str
 
 
-def wishes(proposals: Sequence[Proposal], decisions: Sequence[Decision], above: float | None) -> list[FixRequest]:
+def fix_requests(proposals: Sequence[Proposal], decisions: Sequence[Decision], above: float | None) -> list[FixRequest]:
     """List the fixes to make, weakest first, so that a stronger one overrides a weaker one.
 
     First come the unreviewed proposals that score at least `above` (none if that is None), lowest score first.
@@ -190,7 +190,7 @@ class _ImageEditor:
         """The edits that change something, in label order, and then the additions that duplicate no label."""
         edits = [change for _, change in sorted(self._edits_by_position.items()) if change.action]
         labels = [self._current_label(position) for position in range(len(self._sample.labels))]
-        additions = [change for change in self._additions if change.after and not repeats(change.after, labels)]
+        additions = [change for change in self._additions if change.after and not is_duplicate(change.after, labels)]
         return edits + additions
 
     def _suggested_labels(self, request: FixRequest) -> list[Label]:
@@ -226,7 +226,7 @@ class _ImageEditor:
     def _add(self, labels: Sequence[Label], why: str) -> None:
         for label in labels:
             # It replaces any earlier, and so weaker, addition of the same object.
-            self._additions = [change for change in self._additions if not repeats(label, [change.after])]
+            self._additions = [change for change in self._additions if not is_duplicate(label, [change.after])]
             self._additions.append(self._make_change(before=None, after=label, why=why))
 
     def _make_change(self, before: Label | None, after: Label | None, why: str) -> Change:
@@ -256,7 +256,7 @@ def position_of(about: FixRequest | Decision, labels: Sequence[Label]) -> int | 
     return matches[0] if matches else None
 
 
-def repeats(label: Label, others: Iterable[Label | None]) -> bool:
+def is_duplicate(label: Label, others: Iterable[Label | None]) -> bool:
     """Whether a label would duplicate one of the others."""
     same_class_xyxy = geometry.stack(other.xyxy for other in others if other and other.category == label.category)
     ious = geometry.paired_iou(same_class_xyxy, np.array(label.xyxy))

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from boxaudit_core import images
-from boxaudit_core.duplicates.similarity import THUMBNAIL
+from boxaudit_core.duplicates.similarity import THUMBNAIL_SIDE
 from boxaudit_core.errors import ImageError
 from boxaudit_core.geometry import Array
 from boxaudit_core.records import Finding, Sample
@@ -30,8 +30,8 @@ class Fingerprint:
 
 
 def fingerprint(name: str, data: bytes) -> Fingerprint:
-    grey = images.decode(data, at_least=4 * THUMBNAIL).convert("L")
-    thumbnail = grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BICUBIC)
+    grey = images.decode(data, at_least=4 * THUMBNAIL_SIDE).convert("L")
+    thumbnail = grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BICUBIC)
     return Fingerprint(name=name, digest=digest(data), thumbnail=np.asarray(thumbnail))
 
 

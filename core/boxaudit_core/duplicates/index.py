@@ -65,17 +65,19 @@ class DuplicateIndex:
         copies_only: Whether to leave frames of one video, and other views of one scene, unlinked.
     """
 
-    def __init__(self, prints: Sequence[Fingerprint], pattern: str | None = None, copies_only: bool = False) -> None:
+    def __init__(
+        self, fingerprints: Sequence[Fingerprint], pattern: str | None = None, copies_only: bool = False
+    ) -> None:
         try:
             self._pattern = re.compile(pattern) if pattern else None
         except re.error as error:
             raise BoxauditError(f"The group pattern {pattern!r} is no regular expression: {error}.") from error
-        self.prints = prints
+        self.fingerprints = fingerprints
         self._copies_only = copies_only
-        self._similarity = SimilarityIndex([image.thumbnail for image in prints])
+        self._similarity = SimilarityIndex([image.thumbnail for image in fingerprints])
         self._by_key: dict[_LinkKey, list[int]] = defaultdict(list)
         self._by_sequence_number: dict[tuple[str, int], list[int]] = defaultdict(list)
-        for index, image in enumerate(prints):
+        for index, image in enumerate(fingerprints):
             for key in self._link_keys(image):
                 self._by_key[key].append(index)
             sequence_number = _sequence_number(image.name)
@@ -94,7 +96,7 @@ class DuplicateIndex:
 
     def groups(self) -> Array:
         """For each indexed image, the lowest index in its group."""
-        return joined(len(self.prints), self.pairs)
+        return connected_components(len(self.fingerprints), self.pairs)
 
     @cached_property
     def pairs(self) -> list[tuple[int, int]]:
@@ -102,9 +104,9 @@ class DuplicateIndex:
 
         These connect every group, but are not all links: those among many copies of one image could fill memory.
         """
-        components = _disjoint_set(len(self.prints))
+        components = _disjoint_set(len(self.fingerprints))
         pairs = []
-        for index, (_, linked) in enumerate(self._find_links(self.prints)):
+        for index, (_, linked) in enumerate(self._find_links(self.fingerprints)):
             others = sorted(set(linked) - {index})
             for rank, other in enumerate(others):
                 joins_two_groups = components.merge(index, other)
@@ -114,14 +116,14 @@ class DuplicateIndex:
 
     def best_alignment(self, a: int, b: int) -> tuple[float, int]:
         """The highest correlation of two indexed images, and the pose of `a` that gives it."""
-        query = describe_in_all_poses([self.prints[a].thumbnail])[:, 0]
+        query = describe_in_all_poses([self.fingerprints[a].thumbnail])[:, 0]
         correlations = self._similarity.correlation_by_pose(query, b)
         return float(correlations.max()), int(correlations.argmax())
 
     def link_reason(self, a: int, b: int) -> LinkReason:
         """Why two indexed images are linked. They must be one of the `pairs`."""
-        keys_of_b = set(self._link_keys(self.prints[b]))
-        for reason, value in self._link_keys(self.prints[a]):
+        keys_of_b = set(self._link_keys(self.fingerprints[b]))
+        for reason, value in self._link_keys(self.fingerprints[a]):
             if (reason, value) in keys_of_b:
                 return reason
         correlation, _ = self.best_alignment(a, b)
@@ -175,7 +177,7 @@ class DuplicateIndex:
             yield LinkReason.SAME_VIDEO, video
 
 
-def joined(count: int, pairs: Iterable[tuple[int, int]]) -> Array:
+def connected_components(count: int, pairs: Iterable[tuple[int, int]]) -> Array:
     """Label the connected components of a graph of `count` nodes: each node gets the lowest node of its component."""
     components = _disjoint_set(count)
     for a, b in pairs:

@@ -15,7 +15,7 @@ import numpy as np
 from boxaudit_core.geometry import Array
 
 # The side of a thumbnail, in pixels.
-THUMBNAIL = 24
+THUMBNAIL_SIDE = 24
 # Comparing all pairs takes quadratic time. Among more images than this, candidates come from
 # locality-sensitive hashing (LSH) by random hyperplanes.
 ALL_PAIRS_UP_TO = 10_000
@@ -23,7 +23,7 @@ LSH_TABLES = 96
 
 _POSES = 8
 # The Laplacian is not defined on the border pixels.
-_LAPLACIAN_SIDE = THUMBNAIL - 2
+_LAPLACIAN_SIDE = THUMBNAIL_SIDE - 2
 # Images are hashed this many at a time, to bound memory.
 _HASH_BATCH_SIZE = 2000
 _EMPTY_BUCKET = -1
@@ -115,7 +115,7 @@ class SimilarityIndex:
 
 def _describe(thumbnails: Sequence[Array]) -> Array:
     """The descriptor of each thumbnail, (N, D)."""
-    grey = np.array(thumbnails, dtype=np.float32).reshape(-1, THUMBNAIL, THUMBNAIL)
+    grey = np.array(thumbnails, dtype=np.float32).reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
     neighbour_sum = grey[:, :-2, 1:-1] + grey[:, 2:, 1:-1] + grey[:, 1:-1, :-2] + grey[:, 1:-1, 2:]
     laplacian = 4 * grey[:, 1:-1, 1:-1] - neighbour_sum
 
@@ -128,4 +128,4 @@ def _describe(thumbnails: Sequence[Array]) -> Array:
     vectors = laplacian.reshape(len(grey), _LAPLACIAN_SIDE**2)
     norms = np.linalg.norm(vectors, axis=1, keepdims=True)
     # The floor is about one grey level a pixel. It leaves a nearly flat image with a short vector, which matches none.
-    return vectors / np.maximum(norms, THUMBNAIL)
+    return vectors / np.maximum(norms, THUMBNAIL_SIDE)

@@ -105,7 +105,7 @@ def _read_task(record: Record, index: int, file: Path, builder: DatasetBuilder) 
     completed = sum(not annotation.get("was_cancelled") for annotation in annotations)
     builder.counts["tasks_not_labelled"] += 0 if completed else 1
     builder.counts["other_annotations_of_a_task"] += max(completed - 1, 0)
-    chosen = standing_annotation(annotations)
+    chosen = preferred_annotation(annotations)
     if chosen is None:
         return None
     annotation = annotations[chosen]
@@ -138,7 +138,7 @@ def _annotator(annotation: Record) -> Any:
     return user.get("email") if isinstance(user, dict) else user
 
 
-def standing_annotation(annotations: list[Record]) -> int | None:
+def preferred_annotation(annotations: list[Record]) -> int | None:
     """The index of the annotation marked as ground truth, or else of the latest. Cancelled ones do not count."""
 
     def precedence(index: int) -> tuple[bool, str, int]:

@@ -106,7 +106,7 @@ def area(xyxy: Array) -> Array:
     return (xyxy[..., 2] - xyxy[..., 0]) * (xyxy[..., 3] - xyxy[..., 1])
 
 
-def around(a: Array, b: Array) -> Array:
+def enclosing(a: Array, b: Array) -> Array:
     """The smallest box that encloses both, element by element. The arguments broadcast."""
     top_left = np.minimum(a[..., :2], b[..., :2])
     bottom_right = np.maximum(a[..., 2:], b[..., 2:])
@@ -131,7 +131,7 @@ def iou(a: Array, b: Array) -> Array:
     return paired_iou(a[:, None], b[None])
 
 
-def inside(a: Array, b: Array) -> Array:
+def ioa(a: Array, b: Array) -> Array:
     """Pairwise intersection over area (IoA), (N, M): the share of each box of `a` that lies in each box of `b`."""
     intersection = _intersection_area(a[:, None], b[None])
     return intersection / np.maximum(area(a), _MIN_AREA)[:, None]
@@ -144,7 +144,7 @@ def best_match(overlap: Array) -> tuple[Array, Array]:
     return overlap.argmax(axis=1), overlap.max(axis=1)
 
 
-def match_once(overlap: Array, threshold: float) -> Array:
+def greedy_match(overlap: Array, threshold: float) -> Array:
     """Greedy one-to-one matching on (N, M), highest overlap first. Pairs below the threshold never match.
 
     Returns the matched column of each row, or -1.

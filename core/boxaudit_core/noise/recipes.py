@@ -76,12 +76,12 @@ class Population:
     """The labels of the whole dataset, which spawned boxes and wrong classes are drawn from.
 
     Attributes:
-        shares_xyxy: (P, 4), every box, normalised to run from 0 to 1 across its image.
+        normalised_xyxy: (P, 4), every box, normalised to run from 0 to 1 across its image.
         classes: (P,), the class index of each box.
         lookalikes: (K, K). Entry [a, b] is how easily class a is mistaken for class b. At 0, it never is.
     """
 
-    shares_xyxy: Array
+    normalised_xyxy: Array
     classes: Array
     lookalikes: Array
 
@@ -148,7 +148,7 @@ def plant(
         elif recipe == "spawn":
             wrong_box, wrong_category = _draw_spurious_label(xyxy, size_wh, population, rng)
         elif index in merge_partners:
-            wrong_box = geometry.around(box, xyxy[merge_partners[index]])
+            wrong_box = geometry.enclosing(box, xyxy[merge_partners[index]])
         else:
             wrong_box = None
 
@@ -263,7 +263,7 @@ def _draw_spurious_label(
 ) -> tuple[Array, int] | tuple[None, None]:
     """The box and class of a random label of the dataset that lands on no object of this image, if one is found."""
     rows = rng.integers(len(population.classes), size=_CANDIDATES)
-    candidates = population.shares_xyxy[rows] * np.tile(size_wh, 2)
+    candidates = population.normalised_xyxy[rows] * np.tile(size_wh, 2)
     _, best_ious = geometry.best_match(geometry.iou(candidates, xyxy))
     on_background = np.flatnonzero(best_ious < _MAX_SPAWN_IOU)
     if len(on_background) == 0:
@@ -283,7 +283,7 @@ def _choose_merge_partners(xyxy: Array, classes: Array, plan: list[str]) -> dict
     for index, recipe in enumerate(plan):
         if recipe != "merge":
             continue
-        merged_areas = geometry.area(geometry.around(xyxy[index], xyxy))
+        merged_areas = geometry.area(geometry.enclosing(xyxy[index], xyxy))
         label_shares = geometry.area(xyxy[index]) / merged_areas
         partner_shares = geometry.area(xyxy) / merged_areas
         is_eligible = (

@@ -9,20 +9,20 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def parallel_map(work: Callable[[T], R], items: Iterable[T], at_once: int) -> Iterator[R]:
-    """Yield `work(item)` for each item, in order, using `at_once` threads.
+def parallel_map(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """Yield `work(item)` for each item, in order, using `threads` threads.
 
     It runs only a few items ahead of the consumer. `Executor.map` would submit them all, and hold every result.
     """
-    if at_once == 1:
+    if threads == 1:
         yield from map(work, items)
         return
-    pool = ThreadPoolExecutor(at_once)
+    pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > at_once:
+            if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

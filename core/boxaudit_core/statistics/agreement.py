@@ -64,7 +64,7 @@ def pair(first: Boxes, second: Boxes) -> Pairing:
     ious = geometry.iou(first.fractions, second.fractions)
     same_class = first.classes[:, None] == second.classes
     match_quality = np.where(ious >= MIN_PAIR_IOU, ious + _SAME_CLASS_BONUS * same_class, 0)
-    matches = geometry.match_once(match_quality, MIN_PAIR_IOU).tolist()
+    matches = geometry.greedy_match(match_quality, MIN_PAIR_IOU).tolist()
     return Pairing(
         pairs=[(row, column, float(ious[row, column])) for row, column in enumerate(matches) if column >= 0],
         only_first=[row for row, column in enumerate(matches) if column < 0],

@@ -14,7 +14,8 @@ from boxaudit_core.geometry import Array
 _UPPER_QUANTILE = 0.975
 Z = 1.96
 
-# In `at_own_rate`, the assumed rate is a prior that weighs as much as this many labels. It keeps one likely error
+# In `adjust_for_prior_shift`, the assumed rate is a prior that weighs as much as this many labels. It keeps one
+# likely error
 # in a small batch from raising the probabilities of all the other labels.
 PRIOR_LABELS = 50
 _EM_ITERATIONS = 200
@@ -218,7 +219,7 @@ def _student_t_quantile(degrees_of_freedom: int) -> float:
     return float(stdtrit(degrees_of_freedom, _UPPER_QUANTILE))
 
 
-def at_own_rate(scores: Sequence[float], missing: Sequence[bool], labels: int, assumed: float) -> Array:
+def adjust_for_prior_shift(scores: Sequence[float], missing: Sequence[bool], labels: int, assumed: float) -> Array:
     """Adjust probabilities of error to the error rate of their own batch: expectation maximisation for prior shift.
 
     Without this, a model fitted on clean labels would pass a bad batch, and one fitted on noisy labels would fail

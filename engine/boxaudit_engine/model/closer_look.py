@@ -65,7 +65,9 @@ def with_closer_look(
     return detector.with_tuned_closer_heads(closer_canvas, training_sets, seed, progress)
 
 
-def _pays(usual: Detector, looking_closer: Detector, scorer: Scorer, sample: Sequence[Example], progress: Progress) -> bool:
+def _pays(
+    usual: Detector, looking_closer: Detector, scorer: Scorer, sample: Sequence[Example], progress: Progress
+) -> bool:
     def count_finds(detector: Detector, example: Example) -> int:
         objects = _unlabelled_objects(detector, scorer, example, example.fold)
         return sum(suspect.score >= MIN_FIND_SCORE for suspect in objects)

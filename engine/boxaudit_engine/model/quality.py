@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, iou, match_once
+from boxaudit_core.geometry import Array, greedy_match, iou
 from boxaudit_core.records import ClassQuality
 from boxaudit_engine.evidence import RoIPredictions, Targets
 from boxaudit_engine.exemplars.index import ExemplarIndex
@@ -70,4 +70,4 @@ def _average_precision(hits: Array, positives: int) -> float:
 
 def _true_positives(detections: RoIPredictions, targets: Targets, min_iou: float) -> Array:
     same_class = detections.classes[:, None] == targets.classes
-    return match_once(iou(detections.xyxy, targets.xyxy) * same_class, min_iou) >= 0
+    return greedy_match(iou(detections.xyxy, targets.xyxy) * same_class, min_iou) >= 0

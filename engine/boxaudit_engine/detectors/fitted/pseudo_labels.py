@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, best_match, inside, iou, paired_iou
+from boxaudit_core.geometry import Array, best_match, ioa, iou, paired_iou
 from boxaudit_engine.detectors.fitted.objective import TrainingTargets
 from boxaudit_engine.evidence import RoIPredictions, Targets, View
 
@@ -73,9 +73,9 @@ def _unmatched(detections: RoIPredictions, labels: TrainingTargets, refined: RoI
     labelled_boxes = np.concatenate([labels.targets.xyxy, refined.refined, labels.ignored])
     overlaps = iou(detections.xyxy, labelled_boxes)
     _, best_iou = best_match(overlaps)
-    inside_label = inside(detections.xyxy, labelled_boxes) >= MIN_PART_INSIDE
+    inside_label = ioa(detections.xyxy, labelled_boxes) >= MIN_PART_INSIDE
     is_part = (inside_label & (overlaps > MIN_PART_IOU)).any(1)
-    in_crowd = (inside(detections.xyxy, labels.crowds) >= MIN_CROWD_INSIDE).any(1)
+    in_crowd = (ioa(detections.xyxy, labels.crowds) >= MIN_CROWD_INSIDE).any(1)
     return detections[(best_iou < MAX_UNMATCHED_IOU) & ~is_part & ~in_crowd]
 
 

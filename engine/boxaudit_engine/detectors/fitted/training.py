@@ -145,5 +145,5 @@ def _second_stage_loss(head: Head, features: FeatureMaps, labels: TrainingTarget
 
 def _in_ignored_region(xyxy: Array, labels: TrainingTargets) -> Array:
     on_ignored_box = (geometry.iou(xyxy, labels.ignored) > IGNORED_IOU).any(1)
-    in_crowd = (geometry.inside(xyxy, labels.crowds) > CROWD_INSIDE).any(1)
+    in_crowd = (geometry.ioa(xyxy, labels.crowds) > CROWD_INSIDE).any(1)
     return np.logical_or(on_ignored_box, in_crowd)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, area, around, best_match, inside, iou, paired_iou, sizes
+from boxaudit_core.geometry import Array, area, best_match, enclosing, ioa, iou, paired_iou, sizes
 from boxaudit_engine.evidence import RoIPredictions, Targets
 from boxaudit_engine.exemplars.index import Votes, log_softmax
 
@@ -96,7 +96,7 @@ def neighbouring_labels(targets: Targets, refined: RoIPredictions) -> tuple[Colu
     is_other = ~np.eye(len(targets), dtype=bool)
     same_class = targets.classes[:, None] == targets.classes
     overlap = iou(targets.xyxy, targets.xyxy) * is_other
-    within = inside(targets.xyxy, targets.xyxy) * is_other
+    within = ioa(targets.xyxy, targets.xyxy) * is_other
     twin, twin_iou = best_match(iou(refined.refined, refined.refined) * is_other)
     has_twin = twin_iou >= TWIN_IOU
     # Of two labels on one object, the better one is nearer to it and more likely of its class.
@@ -135,7 +135,7 @@ def objects_within(targets: Targets, detections: RoIPredictions, match: Array) -
     """Signs of one box around two objects. Also (L, 2) the two detections whose joint box fits the label best."""
     is_free = ~is_matched(match, len(detections)) | (np.arange(len(detections)) == match[:, None])
     is_large_enough = iou(targets.xyxy, detections.xyxy) > 0.1
-    is_held = (inside(detections.xyxy, targets.xyxy).T > HELD_SHARE) & is_large_enough & is_free
+    is_held = (ioa(detections.xyxy, targets.xyxy).T > HELD_SHARE) & is_large_enough & is_free
 
     pair = np.full((len(targets), 2), -1)
     pair_iou = np.zeros(len(targets))
@@ -144,8 +144,8 @@ def objects_within(targets: Targets, detections: RoIPredictions, match: Array) -
         members = np.flatnonzero(is_held[row])
         boxes = detections.xyxy[members]
         confidence = detections.confidence[members]
-        joint_iou = paired_iou(around(boxes[:, None], boxes[None]), targets.xyxy[row])
-        within = inside(boxes, boxes)
+        joint_iou = paired_iou(enclosing(boxes[:, None], boxes[None]), targets.xyxy[row])
+        within = ioa(boxes, boxes)
         are_distinct = np.maximum(within, within.T) < HELD_SHARE
         lower_confidence = np.minimum(confidence[:, None], confidence) * are_distinct
         best = np.unravel_index((joint_iou**3 * lower_confidence).argmax(), joint_iou.shape)
@@ -162,7 +162,7 @@ def unmatched_detections(
     """How sure the detector is of each detection at `indices`, and how it overlaps labels and stronger detections."""
     unmatched = detections[indices]
     label_iou = iou(unmatched.xyxy, targets.xyxy)
-    within_label = inside(unmatched.xyxy, targets.xyxy)
+    within_label = ioa(unmatched.xyxy, targets.xyxy)
     is_stronger = detections.confidence > unmatched.confidence[:, None]
     # How badly each label fits its own detection. One that fits badly may have been meant for this one.
     looseness = 1 - paired_iou(targets.xyxy, _take(detections.xyxy, match))
@@ -178,10 +178,10 @@ def unmatched_detections(
         "loose_iou": _row_max(label_iou * looseness),
         "within_loose": _row_max(within_label * looseness * (label_iou > 0.1)),
         "within_label": _row_max(within_label * (label_iou > PART_IOU)),
-        "holds_labels": (inside(targets.xyxy, unmatched.xyxy).T * (label_iou > PART_IOU)).sum(1),
+        "holds_labels": (ioa(targets.xyxy, unmatched.xyxy).T * (label_iou > PART_IOU)).sum(1),
         "stronger_iou": _row_max(iou(unmatched.xyxy, detections.xyxy) * is_stronger),
-        "within_stronger": _row_max(inside(unmatched.xyxy, detections.xyxy) * is_stronger),
-        "holds_stronger": _row_max(inside(detections.xyxy, unmatched.xyxy).T * is_stronger),
+        "within_stronger": _row_max(ioa(unmatched.xyxy, detections.xyxy) * is_stronger),
+        "holds_stronger": _row_max(ioa(detections.xyxy, unmatched.xyxy).T * is_stronger),
     }
 
 

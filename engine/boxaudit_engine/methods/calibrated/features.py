@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, iou, match_once
+from boxaudit_core.geometry import Array, greedy_match, iou
 from boxaudit_engine.evidence import RoIPredictions, Targets, View
 from boxaudit_engine.exemplars.index import ExemplarIndex, Votes
 from boxaudit_engine.methods.calibrated import columns
@@ -103,7 +103,7 @@ class FeatureExtractor:
         """(L,) each label's detection, or -1. A label takes only one: a second object in its place may be missing."""
         detections = self._view.detections
         overlap = iou(targets.xyxy, detections.xyxy)
-        return match_once(overlap * (overlap >= MATCH_IOU) * (0.2 + detections.confidence), 1e-9)
+        return greedy_match(overlap * (overlap >= MATCH_IOU) * (0.2 + detections.confidence), 1e-9)
 
     def _features(self, targets: Targets, trajectories: _Trajectories) -> BoxFeatures:
         view = self._view

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, inside, iou, nms, stack
+from boxaudit_core.geometry import Array, ioa, iou, nms, stack
 from boxaudit_core.records import ClassQuality
 from boxaudit_engine.evidence import RoIPredictions, Targets, View
 from boxaudit_engine.exemplars.index import ExemplarIndex
@@ -213,7 +213,7 @@ def _one_for_each_object(about_labels: list[Suspect], missing: list[Suspect]) ->
     scores = np.array([suspect.score for suspect in missing])
     is_kept = np.zeros(len(missing), dtype=bool)
     is_kept[nms(xyxy, scores, SAME_OBJECT_IOU)] = True
-    is_part = (inside(xyxy, xyxy) >= PART_SHARE) & (iou(xyxy, xyxy) >= PART_IOU)
+    is_part = (ioa(xyxy, xyxy) >= PART_SHARE) & (iou(xyxy, xyxy) >= PART_IOU)
     is_kept &= ~((is_part | is_part.T) & (scores > scores[:, None]) & is_kept).any(1)
 
     kept_labels = []

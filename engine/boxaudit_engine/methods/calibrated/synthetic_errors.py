@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from boxaudit_core.geometry import Array, Size, iou, match_once
+from boxaudit_core.geometry import Array, Size, greedy_match, iou
 from boxaudit_core.noise import recipes
 from boxaudit_engine.evidence import RoIPredictions, Rows, Targets, View
 from boxaudit_engine.labelling import Labelling
@@ -207,4 +207,4 @@ def _faults(planted: recipes.Planted, features: BoxFeatures) -> Array:
 def _dropped_label_of_each(unmatched: RoIPredictions, dropped_xyxy: Array) -> Array:
     """For each unmatched detection, the dropped label whose object it is, or -1."""
     overlap = iou(unmatched.xyxy, dropped_xyxy)
-    return match_once(overlap * (overlap >= DROPPED_IOU) * (0.2 + unmatched.confidence[:, None]), 1e-9)
+    return greedy_match(overlap * (overlap >= DROPPED_IOU) * (0.2 + unmatched.confidence[:, None]), 1e-9)
