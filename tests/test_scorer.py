@@ -233,13 +233,13 @@ def test_one_object_gives_one_proposal(shapes):
 def test_a_closer_look_finds_objects_far_smaller_than_the_labelled_ones(tmp_path):
     demo.make_dataset(tmp_path, 36, seed=4, error_rate=0)
     left_out = {}
-    for sample in read_dataset(tmp_path).samples[::2]:
+    for sample in read_dataset(tmp_path).samples:
         # A shrunken copy of one object goes where no label is.
         image = Image.open(sample.path)
         labelled = geometry.stack(label.xyxy for label in sample.labels)
-        spots = geometry.stack((x, y, x + 28, y + 28) for x in range(8, 228, 8) for y in range(8, 228, 8))
+        spots = geometry.stack((x, y, x + 32, y + 32) for x in range(8, 224, 8) for y in range(8, 224, 8))
         spot = spots[geometry.iou(spots, labelled + np.array([-6, -6, 6, 6])).max(1).argmin()]
-        image.paste(image.crop(tuple(labelled[0])).resize((28, 28)), tuple(spot[:2].astype(int)))
+        image.paste(image.crop(tuple(labelled[0])).resize((32, 32)), tuple(spot[:2].astype(int)))
         image.save(sample.path, quality=92)
         left_out[sample.name] = spot[None]
 
