@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from boxaudit_core.geometry import Array
 from boxaudit_engine.evidence import Rows
@@ -67,6 +68,7 @@ class ExemplarIndex:
         """`exemplars` are sorted by class. `ridge` is (F, D + 1, C): each fold's weights, with the bias last."""
         self._exemplars = exemplars
         self._ridge = ridge
+        self._thread_pools = ThreadpoolController()
         self.class_counts = np.bincount(exemplars.classes, minlength=ridge.shape[2])
 
     @classmethod
@@ -92,7 +94,9 @@ class ExemplarIndex:
     def vote(self, appearance: Array, fold: int) -> Votes:
         """Compare boxes of an image of `fold`, given as (N, D) appearance vectors, with the other folds' labels."""
         blocks = np.array_split(appearance.astype(np.float32), len(appearance) // _BLOCK + 1)
-        return Votes.joined([self._vote_on_block(block, fold) for block in blocks])
+        # numpy's BLAS threads go on spinning after a product, and would take cores from the detector.
+        with self._thread_pools.limit(limits=1, user_api="blas"):
+            return Votes.joined([self._vote_on_block(block, fold) for block in blocks])
 
     def _vote_on_block(self, appearance: Array, fold: int) -> Votes:
         exemplars = self._outside_fold[fold]
